@@ -1,0 +1,50 @@
+"""The `edge-adapt` command. Each subcommand is a module with `add_arguments(parser)` and `main(args)`."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from edge_adapt.errors import EdgeAdaptError
+
+COMMANDS = {
+    "demo": "train, export and adapt on bundled digits, in about a minute",
+    "train": "train a backbone with SIDDA",
+    "export": "turn a training run or a weights file into a bundle",
+    "run": "classify images, videos or cameras while adapting",
+    "serve": "the same behind HTTP, with metrics and a live page",
+    "evaluate": "online accuracy on labelled images, frozen beside adapted",
+    "bench": "latency, throughput and RAM on this device",
+    "inspect": "describe a bundle",
+    "doctor": "check this device's install, and a bundle against it",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return the exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="edge-adapt", description="Adapt an image classifier on the device."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    logging.basicConfig(format="%(message)s")
+    for package in ("edge_adapt", "edge_adapt_export"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        for name, summary in COMMANDS.items():
+            subparser = commands.add_parser(name, help=summary, description=summary)
+            if words[:1] == [name]:  # Importing only the chosen command keeps start-up short.
+                command = importlib.import_module(f"{__name__}.{name}")
+                command.add_arguments(subparser)
+        args = parser.parse_args(words)
+        return command.main(args) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (EdgeAdaptError, OSError) as error:
+        print(f"edge-adapt: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

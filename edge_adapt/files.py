@@ -1,0 +1,54 @@
+"""Finding images on disk: folders in natural order, and lists of paths."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from natsort import natsorted, ns
+
+from edge_adapt.errors import EdgeAdaptError
+from edge_adapt.images import SUFFIXES
+
+_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder was left by an operating system or tool, not by the user."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def is_image_name(name: str) -> bool:
+    return Path(name).suffix.lower() in SUFFIXES
+
+
+def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield every visible file below `folder` in natural name order, following links but not loops."""
+    here = folder.resolve()
+    if here in _above:
+        return
+    with os.scandir(folder) as entries:
+        is_folder = {entry.name: entry.is_dir() for entry in entries if not is_hidden(entry.name)}
+    for name in natsorted(sorted(is_folder), alg=ns.PATH | ns.IGNORECASE):
+        if is_folder[name]:
+            yield from walk(folder / name, _above | {here})
+        else:
+            yield folder / name
+
+
+def read_text(path: Path) -> str:
+    """Read a text file that a user wrote: UTF-8, with or without a byte-order mark."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise EdgeAdaptError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
+
+
+def listed_path(text: str, listing: Path) -> Path:
+    """Resolve one entry of a list, as typed or pasted on any system, against the list's folder."""
+    return listing.parent / text.strip().strip('"').replace("\\", "/")
+
+
+def read_list(listing: Path) -> list[Path]:
+    """Return the paths in a text file, one a line, in order. Blank lines and `#` comments are skipped."""
+    lines = (line.strip() for line in read_text(listing).split("\n"))
+    return [listed_path(line, listing) for line in lines if line and (line[0] != "#" or is_image_name(line))]

@@ -1,0 +1,1 @@
+"""The workstation side: train a backbone with SIDDA and export it as a bundle."""
