@@ -1,6 +1,8 @@
 """Finding images on disk: folders in natural order, and lists of paths."""
 
+import logging
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +13,17 @@ from edge_adapt.images import SUFFIXES
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 
+log = logging.getLogger(__name__)
+
 
 def is_hidden(name: str) -> bool:
     """Whether a file or folder was left by an operating system or tool, not by the user."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def tidy_name(name: str) -> str:
+    """One spelling of a class name: macOS writes accents in folder names differently from a keyboard."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def is_image_name(name: str) -> bool:
@@ -33,6 +42,17 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             yield from walk(folder / name, _above | {here})
         else:
             yield folder / name
+
+
+def images_in(folder: Path) -> list[Path]:
+    """The images below `folder`, in natural name order. Stray files are named and skipped."""
+    images = []
+    for path in walk(folder):
+        if is_image_name(path.name):
+            images.append(path)
+        else:
+            log.warning("skipped %s: not named like an image", path)
+    return images
 
 
 def read_text(path: Path) -> str:

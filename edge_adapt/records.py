@@ -1,6 +1,6 @@
 """What goes into the runtime and what comes out of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from edge_adapt.images import Pixels
@@ -37,7 +37,7 @@ class Prediction:
     top: list[Score]
     reliable: bool
     flags: list[str]
-    """Why the frame was not learned from: `blank`, `repeat` or `unknown`. Usually empty."""
+    """Why the frame was not learned from: `blank`, `frozen`, `repeat` or `unknown`. Usually empty."""
     time: str
     """ISO 8601, in UTC."""
     latency_ms: float
@@ -80,12 +80,12 @@ class BatchReport:
     reliable_share: float
     dropped: int
     prototype_loss: float | None
-    """None, like `instance_loss`, when the batch led to no gradient step."""
+    """None, like `instance_loss`, when the batch held nothing new to learn from."""
     instance_loss: float | None
     drift: float
     """How far the scene has moved from the one last adapted to. 1 is the threshold for following it."""
     events: list[str]
-    """Any of `drift`, `statistics` and `rollback`."""
+    """Any of `drift`, `statistics`, `rollback` and `reset`."""
     disagreement: float | None = None
     """In shadow mode, the share of frames on which the frozen and adapted labels differ."""
 
@@ -105,3 +105,6 @@ class SourceStatus:
     disagreements: int = 0
     drift: float = 0.0
     paused: bool = False
+
+    def copy(self) -> "SourceStatus":
+        return replace(self)

@@ -1,0 +1,157 @@
+"""One source's adaptation: which frames are learned from, by which part, and when.
+
+What an answer depends on changes only after every `BLOCK` frames of the source. So the way frames
+are grouped into micro-batches, or into runs of the program, does not change the answers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_adapt.adaptation.learner import BATCH, Learner, Outcome
+from edge_adapt.adaptation.saved import Saved, like, prefixed, under
+from edge_adapt.adaptation.scene import BLOCK, Change, Scene, look
+from edge_adapt.adaptation.statistics import SiteStatistics
+from edge_adapt.adaptation.tuning import Tuning
+from edge_adapt.adaptation.worker import Worker
+from edge_adapt.archive import Arrays
+from edge_adapt.head import Engine
+from edge_adapt.images import Pixels
+from edge_adapt.stem import Stem
+
+STILL_SAMPLING = 32
+"""One in this many frames of a still scene still counts toward drift, so that dusk is noticed."""
+REMEMBERED_MOVES = 3
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all sources have in common."""
+
+    head: Arrays
+    reference: Arrays
+    stem: Stem
+    engine: Engine
+    worker: Worker
+    tuning: Tuning
+    slots: int
+
+
+class Adapter(Saved):
+    SAVED = ("frames", "checksum", "last_key", "still", "unknown_share", "moves")
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self.frames = 0
+        self.checksum = -1
+        self.last_key = np.zeros(len(shared.head["centre"]), np.float32)
+        self.still = 0
+        self.unknown_share = 0.0
+        self.moves = np.zeros(REMEMBERED_MOVES, np.int64)
+        """The frames at which the scene last moved. Nothing from before the first is remembered."""
+        self.scene = Scene(shared.reference["look_variance"])
+        self.forget()
+
+    def forget(self) -> None:
+        """Go back to the frozen model. A job that is still running finishes on the old parts."""
+        shared = self._shared
+        self.learner = Learner(shared.head, shared.engine, shared.tuning, shared.slots)
+        self._pending = {
+            name: np.zeros((BATCH, *self.learner.memory.columns[name].shape[1:]), self.learner.memory.columns[name].dtype)
+            for name in ("x", "keys", "posteriors", "frame")
+        }
+        self._waiting = 0
+        adapts = "moments" in shared.reference and shared.tuning.blend > 0
+        self.statistics = SiteStatistics(shared.reference, shared.tuning) if adapts else None
+        self.site: np.ndarray | None = None
+
+    def room(self) -> int:
+        """How many frames can be answered together before something may change."""
+        return BLOCK - self.frames % BLOCK
+
+    def observe(self, pixels: Pixels, x: np.ndarray, answer: Arrays, learn: bool) -> list[str]:
+        """Take in one answered frame. Return the reasons, if any, for which it is not remembered."""
+        self.frames += 1
+        tuning, limits = self._shared.tuning, self.learner.tensors
+        seen = look(pixels)
+        frozen, self.checksum = seen.checksum == self.checksum, seen.checksum
+        if seen.blank or frozen:
+            return ["blank" if seen.blank else "frozen"]
+        unknown = not answer["nearest_prototype"] >= limits["known_similarity"]
+        flags = ["unknown"] if unknown else []
+        if not learn or not np.isfinite(x).all():
+            return flags
+
+        key, repeat = answer["keys"], limits["repeat_similarity"]
+        if (key * self.last_key).sum() >= repeat:
+            self.still += 1
+            if self.still % STILL_SAMPLING == 0:
+                self.scene.add(seen.measures)
+            return [*flags, "repeat"]
+        self.last_key, self.still = key.copy(), 0
+        self.scene.add(seen.measures)
+
+        # When most frames look unknown, the camera is the stranger, and statistics are the cure.
+        self.unknown_share += (unknown - self.unknown_share) / 16
+        stray = unknown and tuning.skip_unknown
+        if not stray or self.unknown_share > 0.5:
+            self._sample(pixels, answer["posteriors"])
+        if stray:
+            return flags
+        # einsum, unlike matmul, wakes no BLAS threads.
+        nearest = np.einsum("nd,d->n", self._pending["keys"][: self._waiting], key).max(initial=-1)
+        if max(nearest, answer["nearest_memory"]) >= repeat:
+            return [*flags, "repeat"]
+        for name, value in {"x": x, "keys": key, "posteriors": answer["posteriors"], "frame": self.frames}.items():
+            self._pending[name][self._waiting] = value
+        self._waiting += 1
+        return flags
+
+    def _sample(self, pixels: Pixels, posterior: np.ndarray) -> None:
+        statistics, shared = self.statistics, self._shared
+        if statistics and shared.worker.has_room(reserve=8) and statistics.wants_probe():
+            shared.worker.submit(lambda: statistics.add(shared.stem.probe(pixels, statistics.site()), posterior))
+
+    def follow_scene(self) -> list[str]:
+        """At the end of a block, react to drift and hand new statistics to the stem. Return the events."""
+        events = []
+        change = self.scene.check()
+        if change is not Change.NONE and self._shared.tuning.follow_drift:
+            events.append("drift")
+            if change is Change.NEW:
+                self.forget()
+            else:
+                self.moves = np.append(self.moves[1:], self.frames)
+                if self.statistics:
+                    self.statistics.hurry()
+        if self.statistics and self.statistics.wants_publishing():
+            self.site = self.statistics.site()
+            events.append("statistics")
+        return events
+
+    def take_batch(self) -> Callable[[], Outcome]:
+        """Empty the buffer, and return the update that learns from what it held."""
+        rows = {name: column[: self._waiting].copy() for name, column in self._pending.items()}
+        learner, oldest, self._waiting = self.learner, int(self.moves[0]), 0
+        return lambda: learner.update(rows, oldest) if len(rows["x"]) else Outcome()
+
+    def state(self) -> Arrays:
+        state = super().state() | prefixed("scene", self.scene.state()) | self.learner.state()
+        state |= prefixed("pending", {name: column[: self._waiting].copy() for name, column in self._pending.items()})
+        if self.statistics:
+            state |= prefixed("statistics", self.statistics.state())
+        return state if self.site is None else state | {"site": self.site}
+
+    def restore(self, state: Arrays) -> None:
+        super().restore(state)
+        self.scene.restore(under("scene", state))
+        self.learner.restore(state)
+        self._waiting = len(state["pending/frame"])
+        if self._waiting > self.frames % BATCH:
+            raise ValueError("more frames are pending than the batch has seen")
+        for name, column in self._pending.items():
+            column[: self._waiting] = like(column[: self._waiting], state[f"pending/{name}"], name)
+        if self.statistics:
+            self.statistics.restore(under("statistics", state))
+            self.site = like(self.statistics.moments, state["site"], "site") if "site" in state else None

@@ -1,0 +1,121 @@
+"""One source's head and memory, and the guarded AdaPAC update that moves them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from edge_adapt.adaptation.memory import Memory
+from edge_adapt.adaptation.saved import like, prefixed, under
+from edge_adapt.adaptation.tuning import Tuning
+from edge_adapt.archive import Arrays
+from edge_adapt.head import ANSWER_ROWS, WEIGHT, Engine
+
+BATCH = 64
+POOLED_DRAW = (128, 64)
+"""How many remembered frames, and how many source frames, one update trains on."""
+STAGED_DRAW = (48, 16)
+EVEN_ENOUGH = (0.5, 0.7)
+"""The gradient step fades in as the memory's evenness rises through this range."""
+
+
+class Outcome(NamedTuple):
+    prototype_loss: float | None = None
+    instance_loss: float | None = None
+    rolled_back: bool = False
+
+
+def is_pooled(head: Arrays) -> bool:
+    return head["guard"].ndim == 2
+
+
+def draw_sizes(head: Arrays) -> tuple[int, int]:
+    return POOLED_DRAW if is_pooled(head) else STAGED_DRAW
+
+
+class Learner:
+    """`answer` may run on one thread while `update` runs on another: it reads one unchanging snapshot."""
+
+    def __init__(self, head: Arrays, engine: Engine, tuning: Tuning, slots: int) -> None:
+        knobs = ("vote_weight", "detail_weight", "step_size", "instance_weight", "replay_weight")
+        self._head = head | {name: np.array(getattr(tuning, name), np.float32) for name in knobs}
+        if not tuning.skip_repeats:
+            self._head["repeat_similarity"] = np.array(2, np.float32)
+        self._engine, self._tuning = engine, tuning
+        classes, width = head["classifier"].shape
+        self.memory = Memory(slots, head["guard"].shape[1:], len(head["centre"]), width, classes)
+        self._weights: Arrays = {}
+        for name, value in head.items():
+            if name.startswith("start."):
+                short = name.removeprefix("start.")
+                self._weights |= {WEIGHT + short: value, "velocity." + short: np.zeros_like(value)}
+                self._head["limit." + short] = np.array(head["limit." + short] * tuning.step_limit, np.float32)
+        self._publish()
+
+    def _publish(self) -> None:
+        self.tensors = self._head | self._weights | self.memory.tensors(self._tuning.rare_class_caution)
+
+    def answer(self, x: np.ndarray) -> Arrays:
+        count = len(x)
+        if count < ANSWER_ROWS and is_pooled(self._head):
+            x = np.concatenate([x, x[:1].repeat(ANSWER_ROWS - count, 0)])
+        return {name: value[:count] for name, value in self._engine.answer(self.tensors | {"x": x}).items()}
+
+    def step_inputs(self, slots: np.ndarray, rng: np.random.Generator, novelty: float) -> Arrays:
+        """The inputs of `maths.update` that train on these memory slots."""
+        rows, replayed = draw_sizes(self._head)
+        replay = np.resize(rng.permutation(len(self._head["guard"])), replayed)
+        # A step on a lopsided memory would drag the missing classes' frames toward those present.
+        rate = novelty * np.interp(self.memory.evenness(), EVEN_ENOUGH, (0, 1))
+        return {
+            **self._head,
+            **self._weights,
+            **self.memory.tensors(self._tuning.rare_class_caution),
+            "x": self.memory.columns["x"][np.resize(slots, rows)],
+            "x_filled": (np.arange(rows) < len(slots)).astype(np.float32),
+            "replay": self._head["guard"][replay],
+            "replay_features": self._head["guard_features"][replay],
+            "rate": np.array(rate, np.float32),
+            "novelty": np.array(novelty, np.float32),
+        }
+
+    def update(self, rows: Arrays, oldest: int) -> Outcome:
+        """Remember a batch's new frames, drop those from before frame `oldest`, and take one step."""
+        memory = self.memory
+        memory.detach()
+        memory.forget_before(oldest)
+        memory.add(rows)
+        rng = np.random.default_rng(rows["frame"][-1])
+        slots = rng.permutation(memory.count)[: draw_sizes(self._head)[0]]
+        result = self._engine.update(self.step_inputs(slots, rng, len(rows["frame"]) / BATCH))
+        stepped = {name: result[f"new_{name}"] for name in self._weights}
+        finite = all(np.isfinite(value).all() for value in result.values())
+        accepted = finite and self._passes_guard(result["guard_answers"])
+        self._weights = stepped if accepted else self._backed_off()
+        if finite:
+            for name in ("posteriors", "embeddings", "reliable"):
+                memory.columns[name][slots] = result[name][: len(slots)]
+        self._publish()
+        return Outcome(*(result["losses"].tolist() if finite else (None, None)), not accepted)
+
+    def _passes_guard(self, answers: np.ndarray) -> bool:
+        """Whether the head still gets the bundle's source frames right, bar a third of one class's worth."""
+        allowed = max(1, len(answers) * min(0.05, 0.33 / len(self._head["classifier"])))
+        return not self._tuning.guard or (answers != self._head["guard_labels"]).sum() <= allowed
+
+    def _backed_off(self) -> Arrays:
+        """The weights before a refused step, a tenth of the way back to the source's, and at rest."""
+        return {
+            name: value + 0.1 * (self._head["start." + name.removeprefix(WEIGHT)] - value)
+            if name.startswith(WEIGHT)
+            else np.zeros_like(value)
+            for name, value in self._weights.items()
+        }
+
+    def state(self) -> Arrays:
+        return prefixed("head", self._weights) | prefixed("memory", self.memory.state())
+
+    def restore(self, state: Arrays) -> None:
+        saved = under("head", state)
+        self._weights = {name: like(value, saved[name], name) for name, value in self._weights.items()}
+        self.memory.restore(under("memory", state))
+        self._publish()

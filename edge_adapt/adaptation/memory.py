@@ -1,0 +1,89 @@
+"""A fixed number of remembered frames. The fullest class gives up its oldest first."""
+
+import numpy as np
+
+from edge_adapt.adaptation.saved import like
+from edge_adapt.archive import Arrays
+
+KNOWN_FRAMES = 8
+"""A class with this many remembered frames has half of its full trust."""
+
+
+class Memory:
+    """Columns of one row per slot. The first `count` slots are filled."""
+
+    def __init__(self, slots: int, x_shape: tuple[int, ...], key_width: int, width: int, classes: int) -> None:
+        self.slots, self.count = slots, 0
+        self.columns: Arrays = {
+            "x": np.zeros((slots, *x_shape), np.float32),
+            "keys": np.zeros((slots, key_width), np.float32),
+            "posteriors": np.zeros((slots, classes), np.float32),
+            "embeddings": np.zeros((slots, width), np.float32),
+            "reliable": np.zeros(slots, np.float32),
+            "frame": np.zeros(slots, np.int64),
+        }
+
+    def detach(self) -> None:
+        """Copy the columns that answers read, so that answers in flight do not see them change."""
+        for name in ("keys", "posteriors"):
+            self.columns[name] = self.columns[name].copy()
+
+    def add(self, rows: Arrays) -> np.ndarray:
+        """Remember `rows`, with zeros for the columns that they lack. Return the slots that they took."""
+        count = self.count
+        labels = np.concatenate([self.columns["posteriors"][:count].argmax(1), rows["posteriors"].argmax(1)])
+        frames = np.concatenate([self.columns["frame"][:count], rows["frame"]])
+        order = np.lexsort((-frames, labels))
+        newer_in_class = np.empty_like(order)
+        newer_in_class[order] = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+        kept = np.zeros(len(order), bool)
+        kept[np.lexsort((-frames, newer_in_class))[: self.slots]] = True
+        self.count = int(kept.sum())
+        slots = np.concatenate([np.flatnonzero(~kept[:count]), np.arange(count, self.count)])
+        for name, column in self.columns.items():
+            column[slots] = rows[name][kept[count:]] if name in rows else 0
+        return slots
+
+    def forget_before(self, frame: int) -> None:
+        kept = np.flatnonzero(self.columns["frame"][: self.count] >= frame)
+        if len(kept) < self.count:
+            for column in self.columns.values():
+                column[: len(kept)] = column[kept]
+                column[len(kept) :] = 0
+            self.count = len(kept)
+
+    def shares(self) -> np.ndarray:
+        """Each class's share of the memory, where 1 is an even share."""
+        posteriors = self.columns["posteriors"][: self.count]
+        return posteriors.sum(0) * (posteriors.shape[1] / max(self.count, 1))
+
+    def evenness(self) -> float:
+        """1 if the classes are evenly remembered, falling to 0 when one class has everything."""
+        shares = self.shares()
+        fractions = shares[shares > 0] / len(shares)
+        return float((np.exp(-(fractions * np.log(fractions)).sum()) - 1) / (len(shares) - 1))
+
+    def tensors(self, cautious: bool) -> Arrays:
+        """What the head's maths reads of the memory."""
+        shares = self.shares()
+        frames = shares * (self.count / len(shares))
+        known = frames / (frames + KNOWN_FRAMES)
+        trust = {"head_trust": np.minimum(shares, 1) ** 2, "vote_trust": known * np.minimum(2 * shares, 1)}
+        return {
+            **{name: (value if cautious else value * 0 + (self.count > 0)).astype(np.float32) for name, value in trust.items()},
+            **{f"memory_{name}": self.columns[name] for name in ("keys", "posteriors", "embeddings", "reliable")},
+            "memory_filled": (np.arange(self.slots) < self.count).astype(np.float32),
+        }
+
+    def state(self) -> Arrays:
+        return {name: column[: self.count].copy() for name, column in self.columns.items()}
+
+    def restore(self, state: Arrays) -> None:
+        """Fill an empty memory. If it has fewer slots than were saved, it keeps what `add` would."""
+        count = len(state["frame"])
+        self.add(
+            {
+                name: like(np.broadcast_to(column[0], (count, *column.shape[1:])), state[name], name)
+                for name, column in self.columns.items()
+            }
+        )

@@ -1,0 +1,100 @@
+"""The drift signal: has the picture's look moved away from the one that was adapted to?
+
+It reads pixels, not features, so adapting cannot move it and it works for any backbone.
+"""
+
+import enum
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from edge_adapt.adaptation.saved import Saved
+from edge_adapt.images import Pixels
+
+BLOCK = 16
+"""Frames are compared with the scene this many at a time."""
+REFERENCE_FRAMES = 128
+NEW_SCENE = 2.25
+"""One block this many deviations away is a new scene. A smoothed distance of 1 is a moved one."""
+SOURCE_FLOOR = 0.1
+"""A fixed camera barely varies, so this share of the source's variance is added to the scene's."""
+BLANK_DEVIATION = 2.0
+
+
+class Look(NamedTuple):
+    measures: np.ndarray
+    """Brightness, contrast, saturation, warmth, fine texture and sharpness."""
+    blank: bool
+    checksum: int
+
+
+def look(pixels: Pixels) -> Look:
+    step = max(1, len(pixels) // 28)
+    rows = np.ascontiguousarray(pixels[::step])
+    green = rows[:, :, 1].astype(np.int16)
+    red, thumb, blue = np.ascontiguousarray(rows[:, ::step].transpose(2, 0, 1), np.float32)
+    reach = 1 if step > 1 else 2
+    sums = [
+        np.abs(red - thumb).sum() + np.abs(blue - thumb).sum(),
+        np.abs(green[:, 1:] - green[:, :-1]).sum() / step,
+        np.abs(thumb[:, reach:] - thumb[:, :-reach]).sum(),
+        (red - blue).sum(),
+        (red + thumb + blue).sum() / 3,
+    ]
+    saturation, fine, coarse, warmth, brightness = np.array(sums, np.float64) / thumb.size
+    contrast = thumb.std()
+    blank = contrast < BLANK_DEVIATION and rows.std(axis=(0, 1)).max() < BLANK_DEVIATION
+    logs = np.log1p([contrast, saturation, fine, coarse])
+    measures = np.array([brightness / 64, logs[0], logs[1], warmth / 64, logs[2], logs[2] - logs[3]])
+    return Look(measures, bool(blank), zlib.crc32(rows.data))
+
+
+class Change(enum.Enum):
+    NONE = enum.auto()
+    MOVED = enum.auto()
+    NEW = enum.auto()
+
+
+class Scene(Saved):
+    SAVED = ("block", "block_size", "reference", "reference_size", "recent", "drift")
+
+    def __init__(self, source_variance: np.ndarray) -> None:
+        self._floor = SOURCE_FLOOR * source_variance + 0.05**2
+        self.block = np.zeros((2, len(source_variance)))
+        """Sums of the measures and of their squares, like `reference`."""
+        self.block_size = 0
+        self.reference = np.zeros_like(self.block)
+        self.reference_size = 0
+        self.recent = np.zeros(len(source_variance))
+        self.drift = 0.0
+
+    def add(self, measures: np.ndarray) -> None:
+        self.block += (measures, measures**2)
+        self.block_size += 1
+
+    def check(self) -> Change:
+        """Compare a full block with the scene. After a change, that block starts the new reference."""
+        if self.block_size < BLOCK:
+            return Change.NONE
+        latest, change = self.block[0] / self.block_size, Change.NONE
+        if self.reference_size:
+            mean, square = self.reference / self.reference_size
+            deviation = np.sqrt(np.maximum(square - mean**2, 0) + self._floor)
+            self.recent += 0.35 * (latest - self.recent)
+            self.drift = float(np.abs((self.recent - mean) / deviation).max())
+            jump = float(np.abs((latest - mean) / deviation).max())
+            if jump >= NEW_SCENE:
+                change, self.drift = Change.NEW, jump
+            elif self.drift >= 1:
+                change = Change.MOVED
+        if change is Change.NEW:
+            # This block may straddle both scenes, so it describes neither.
+            self.reference, self.reference_size = np.zeros_like(self.block), 0
+        elif change is Change.MOVED or not self.reference_size:
+            self.reference, self.reference_size, self.recent = self.block, self.block_size, latest
+        elif self.reference_size < REFERENCE_FRAMES:
+            self.reference = self.reference + self.block
+            self.reference_size += self.block_size
+        self.block, self.block_size = np.zeros_like(self.block), 0
+        return change

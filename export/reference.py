@@ -1,0 +1,42 @@
+"""What the source looks like to the site statistics and to the drift signal."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from edge_adapt.adaptation.scene import look
+from edge_adapt.archive import Arrays
+from edge_adapt.images import Pixels
+from edge_adapt.sessions import open_session
+
+RANK = 32
+
+
+def measure_reference(
+    frames: Iterable[tuple[Pixels, int]], classes: int, probe: bytes | None, channels: int, threads: int
+) -> Arrays:
+    """Return the looks' variance and, with a probe, the adapted channels' moments.
+
+    A class's moments are `moments + class_codes[class] @ class_basis`: low rank, to stay small with many classes.
+    """
+    session = open_session(probe, threads) if probe else None
+    identity = np.stack([np.ones(channels), np.zeros(channels)]).astype(np.float32)
+    sums, counts, looks = np.zeros((classes, 2, channels), np.float32), np.zeros((classes, 1, 1)), []
+    for pixels, label in frames:
+        looks.append(look(pixels).measures)
+        counts[label] += 1
+        if session:
+            sums[label] += session.run(None, {"pixels": pixels[None], "site": identity})[0][:, 0]
+    reference = {"look_variance": np.var(looks, axis=0)}
+    if session:
+        moments = sums.sum(0) / counts.sum()
+        # A class with few images is shrunk toward the average. Each channel counts in its own units.
+        units = np.sqrt(moments[1] + 1e-8) ** np.array([[1], [2]])
+        offsets = (sums - counts * moments) / (counts + 1) / units
+        left, strengths, right = np.linalg.svd(offsets.reshape(classes, -1), full_matrices=False)
+        reference |= {
+            "moments": moments,
+            "class_codes": (left * strengths)[:, :RANK],
+            "class_basis": right[:RANK].reshape(-1, 2, channels) * units,
+        }
+    return {name: value.astype(np.float32) for name, value in reference.items()}
