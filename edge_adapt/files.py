@@ -6,13 +6,14 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from natsort import natsorted, ns
+from natsort import natsort_keygen, ns
 
 from edge_adapt.errors import EdgeAdaptError
 from edge_adapt.images import SUFFIXES
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 
+natural_key = natsort_keygen(alg=ns.PATH | ns.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
@@ -37,7 +38,7 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         return
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir() for entry in entries if not is_hidden(entry.name)}
-    for name in natsorted(sorted(is_folder), alg=ns.PATH | ns.IGNORECASE):
+    for name in sorted(sorted(is_folder), key=natural_key):
         if is_folder[name]:
             yield from walk(folder / name, _above | {here})
         else:

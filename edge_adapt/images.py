@@ -149,9 +149,7 @@ def _rarer_formats() -> tuple[str, ...]:
 
 def _from_array(array: np.ndarray, max_pixels: int) -> Image.Image:
     if array.dtype != np.uint8:
-        detail = (
-            " that holds NaN or infinity" if array.dtype.kind == "f" and not np.isfinite(array).all() else ""
-        )
+        detail = " that holds NaN or infinity" if array.dtype.kind == "f" and not np.isfinite(array).all() else ""
         raise ImageError(f"expected a uint8 array of 0 to 255, not a {array.dtype} one{detail}")
     if array.ndim != 2 and (array.ndim != 3 or array.shape[2] not in (1, 3, 4)):
         raise ImageError(f"expected an array shaped (height, width, 3), not {array.shape}")

@@ -31,11 +31,12 @@ class Meter:
 
     def report(self) -> BatchReport | None:
         """Describe the frames since the last report, if there were any."""
-        now, before = self.status, self._reported
+        self.status.batches += self.status.frames > self._reported.frames
+        now, before = self.status.copy(), self._reported
         frames = now.frames - before.frames
         if not frames:
             return None
-        now.batches += 1
+        self.status.reliable_share = round((now.reliable - before.reliable) / frames, 4)
         rss = device.rss_mib()
         report = BatchReport(
             batch=now.batches,
@@ -45,7 +46,7 @@ class Meter:
             latency_ms={stage: round(float(self.milliseconds[stage]), 3) for stage in STAGES},
             rss_mib=round(rss, 1),
             peak_rss_mib=round(max(rss, device.peak_rss_mib()), 1),
-            reliable_share=round((now.reliable - before.reliable) / frames, 4),
+            reliable_share=self.status.reliable_share,
             dropped=now.dropped - before.dropped,
             prototype_loss=None,
             instance_loss=None,
@@ -53,6 +54,6 @@ class Meter:
             events=sorted(set(self.events)),
             disagreement=round((now.disagreements - before.disagreements) / frames, 4) if self._shadow else None,
         )
-        self._reported = now.copy()
+        self._reported = now
         self.milliseconds, self.events = Counter(), []
         return report

@@ -103,6 +103,7 @@ class SourceStatus:
     batches: int = 0
     rollbacks: int = 0
     disagreements: int = 0
+    reliable_share: float = 0.0
     drift: float = 0.0
     paused: bool = False
 

@@ -87,7 +87,7 @@ class Runtime:
             raise EdgeAdaptError(f"threads must be 1 or more, not {threads}")
         if head_device != "cpu" and (engine == "onnx" or head_device != "cuda"):
             raise EdgeAdaptError("the head's device must be cpu, or cuda with the torch engine")
-        self.method, self.threads, self.on_batch, self._live = method, threads or device.cores(), on_batch, live
+        self.method, self.threads, self.on_batch, self._live = (method, threads or device.cores(), on_batch, live)
         self._lock = threading.RLock()
         self._sources: dict[str, _Source] = {}
         self._closed = False
@@ -244,6 +244,11 @@ class Runtime:
         with self._lock:
             self._source(name, saved_as)
 
+    def remove_source(self, name: str) -> None:
+        """Report and save a source as `close` would, and free its memory."""
+        with self._lock:
+            self._finish([self._sources.pop(name)])
+
     def _source(self, name: str, saved_as: str | None = None) -> _Source:
         if self._closed:
             raise EdgeAdaptError("this runtime is closed")
@@ -291,6 +296,11 @@ class Runtime:
     def status(self) -> dict[str, SourceStatus]:
         return {name: source.meter.status.copy() for name, source in list(self._sources.items())}
 
+    def self_check(self) -> float:
+        """Replay all of the bundle's stored inputs, and return the stem's worst relative error."""
+        with self._lock:
+            return max(self._stem.check(pin=pin) for pin in (False, True))
+
     def describe(self) -> dict[str, Any]:
         """What was chosen for this device."""
         return {
@@ -308,14 +318,16 @@ class Runtime:
             if self._closed:
                 return
             self._closed = True
-            self._worker.wait()
-            for source in self._sources.values():
-                self._save(source)
-            self._worker.wait()
-            for source in self._sources.values():
-                report = source.meter.report()
-                if report and self.on_batch:
-                    self.on_batch(report)
+            self._finish(list(self._sources.values()))
+
+    def _finish(self, sources: list[_Source]) -> None:
+        for source in sources:
+            self._save(source)
+        self._worker.wait()
+        for source in sources:
+            report = source.meter.report()
+            if report and self.on_batch:
+                self.on_batch(report)
 
     def __enter__(self) -> "Runtime":
         return self

@@ -2,5 +2,7 @@
 
 from edge_adapt.images import Preprocessing
 from edge_adapt_export.exporter import export
+from edge_adapt_export.training.runs import Settings, export_run, train
+from edge_adapt_export.training.sidda import SIDDATrainer
 
-__all__ = ["Preprocessing", "export"]
+__all__ = ["Preprocessing", "SIDDATrainer", "Settings", "export", "export_run", "train"]

@@ -89,7 +89,9 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as packed:
-                if sum(member.file_size for member in packed.infolist()) > min(MAX_WEIGHT_BYTES, 4 * path.stat().st_size):
+                if sum(member.file_size for member in packed.infolist()) > min(
+                    MAX_WEIGHT_BYTES, 4 * path.stat().st_size
+                ):
                     raise EdgeAdaptError(f"{path} unpacks to far more than its own size")
         if path.suffix.lower() == ".safetensors":
             state: Any = safetensors.torch.load_file(path)
@@ -111,6 +113,28 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     return {str(key).removeprefix("module.").removeprefix("_orig_mod."): value for key, value in state.items()}
 
 
+def start_from(model: nn.Module, path: Path) -> None:
+    """Load a state dict for further training. Its classifier may be for other classes."""
+    model, state = unwrapped(model), read_weights(path)
+    wanted = model.state_dict()
+    unfit = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
+    if len(unfit := [key for key in unfit if not key.endswith("num_batches_tracked")]) > 2:
+        raise EdgeAdaptError(f"{path} does not fit the backbone: {unfit[0]} is missing or has another shape")
+    model.load_state_dict({key: state[key] for key in wanted if key in state and key not in unfit}, strict=False)
+
+
+def step_size(model: nn.Module, pretrained: bool) -> float:
+    """AdamW's peak step: small for pretrained weights, and smaller without batch normalisation."""
+    if not pretrained:
+        return 1e-2 if isinstance(model, SmallNet) else 1e-3
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    if not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        return 3e-5
+    # Normalised layers ignore their weights' scale, so the same step moves larger weights less.
+    scale = torch.stack([convolution.weight.detach().std() for convolution in convolutions]).median().item()
+    return min(max(4e-3 * scale, 5e-5), 5e-4)
+
+
 def load(name: str, path: Path, classes: int, size: int) -> nn.Module:
     """Build whichever of timm's and torchvision's `name` the weights fit."""
     plain = architecture(name)
@@ -128,7 +152,9 @@ def load(name: str, path: Path, classes: int, size: int) -> nn.Module:
         extra = [key for key in state if key not in wanted]
         misshapen = [key for key in wanted if key in state and state[key].shape != wanted[key].shape]
         if missing or extra:
-            faults.append((len(missing + extra), f"it lacks {missing[0]}" if missing else f"it has an extra {extra[0]}"))
+            faults.append(
+                (len(missing + extra), f"it lacks {missing[0]}" if missing else f"it has an extra {extra[0]}")
+            )
         elif misshapen and len(misshapen) <= 2 and wanted[misshapen[0]].shape[0] == classes:
             faults.append((0, f"it has {len(state[misshapen[0]])} classes and the labels name {classes}"))
         elif misshapen:
@@ -161,9 +187,13 @@ def _logits(model: Any, x: Tensor) -> Tensor:
     return model.classify(model.encode(x)) if hasattr(model, "encode") and hasattr(model, "classify") else model(x)
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.model if isinstance(model, TimmNet) else model
+
+
 def for_export(model: nn.Module) -> nn.Module:
     """A float32 copy on the CPU, in evaluation mode. The caller's model is left as it was."""
-    model = model.model if isinstance(model, TimmNet) else model
+    model = unwrapped(model)
     return (model.plain() if isinstance(model, SmallNet) else copy.deepcopy(model)).cpu().float().eval()
 
 

@@ -22,7 +22,9 @@ def fit_sharpness(logits: np.ndarray, labels: np.ndarray) -> float:
 def reliability(confidence: np.ndarray, correct: np.ndarray, bins: int = 15) -> np.ndarray:
     """Rows of mean confidence, accuracy and share of the frames, for each non-empty confidence bin."""
     index = np.minimum((confidence * bins).astype(int), bins - 1)
-    return np.array([(confidence[m].mean(), correct[m].mean(), m.mean()) for m in (index == i for i in np.unique(index))])
+    return np.array(
+        [(confidence[m].mean(), correct[m].mean(), m.mean()) for m in (index == i for i in np.unique(index))]
+    )
 
 
 def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:

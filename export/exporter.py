@@ -1,8 +1,7 @@
 """From a trained model and its source images to one bundle."""
 
-import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from edge_adapt.datasets import Sample
 from edge_adapt.errors import EdgeAdaptError
 from edge_adapt.head import stages as staging
 from edge_adapt.images import Pixels, Preprocessing
+from edge_adapt.synthetic import blobs
 from edge_adapt_export import backbones, data, head, mismatch, stems
 from edge_adapt_export.graphs import surgery
 from edge_adapt_export.graphs.tracing import Normalise, serialise, trace_stem
@@ -27,6 +27,7 @@ MOST_BANK_IMAGES = 20_000
 MOST_VALIDATION_IMAGES = 2_000
 CALIBRATION_IMAGES = 96
 REFERENCE_IMAGES = 400
+CHECK_FRAMES = 3
 GUARD_FRAMES = {"pooled": 224, "split": 32}
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,9 @@ def export(
         raise EdgeAdaptError(f"{out} is a folder: name the bundle's file")
     out.parent.mkdir(parents=True, exist_ok=True)
     single = isinstance(source, str | Path) or all(isinstance(entry, Sample) for entry in source)
-    splits = data.gather([source] if single else source, validation, Path(labels) if isinstance(labels, str) else labels)  # type: ignore[arg-type,list-item]
+    splits = data.gather(
+        [source] if single else source, validation, Path(labels) if isinstance(labels, str) else labels
+    )  # type: ignore[arg-type,list-item]
     job = _Job(backbones.for_export(model), splits, preprocessing, split)
 
     traced = trace_stem(job.front, preprocessing)
@@ -83,7 +86,7 @@ def export(
     probe = serialise(surgery.with_site(graph, layout, probe=True)) if layout.adapted else None
     sample = job.frames(job.source[: max(REFERENCE_IMAGES, 2 * len(splits.labels))], "statistics")
     reference = measure_reference(sample, len(splits.labels), probe, sum(layout.adapted.values()), device.cores())
-    pixels = stems.check_frames(preprocessing.size)
+    pixels = blobs(preprocessing.size, CHECK_FRAMES)  # Synthetic, so that no source image ships.
     contents = stem.members | {
         members.HEAD: archive.pack(tensors),
         members.REFERENCE: archive.pack(reference),
@@ -118,7 +121,7 @@ class _Job:
         self.source = data.interleaved(splits.train)[:most]
         self._validation = data.interleaved(splits.validation)[:MOST_VALIDATION_IMAGES]
 
-        example = Normalise(preprocessing)(torch.from_numpy(stems.check_frames(preprocessing.size)))
+        example = Normalise(preprocessing)(torch.from_numpy(blobs(preprocessing.size, 2)))
         self._encoder, self._classifier = backbones.separate(model, example)
         if self._classifier.out_features != len(splits.labels):
             raise EdgeAdaptError(
@@ -131,8 +134,8 @@ class _Job:
                 raise EdgeAdaptError("--split needs a timm model, which the device can rebuild by name")
             self.front, self._stages = staging.split(model, split)
 
-    def frames(self, samples: Sequence[Sample], title: str) -> "itertools.starmap[tuple[Pixels, int]]":
-        return itertools.starmap(lambda s, pixels: (pixels, self._indices[s.label]), self._reader.read(samples, title))
+    def frames(self, samples: Sequence[Sample], title: str) -> Iterator[tuple[Pixels, int]]:
+        return ((pixels, self._indices[sample.label]) for sample, pixels in self._reader.read(samples, title))
 
     @torch.no_grad()
     def _pooled(self, x: np.ndarray) -> np.ndarray:
@@ -169,7 +172,9 @@ class _Job:
 
         # The guard holds the head to the frozen answers, on source frames that it got right where possible.
         answers = head.logits_of(self._classifier, source.x).argmax(1)
-        rows = np.argsort(answers != source.labels, kind="stable")[: GUARD_FRAMES["split" if self._stages else "pooled"]]
+        rows = np.argsort(answers != source.labels, kind="stable")[
+            : GUARD_FRAMES["split" if self._stages else "pooled"]
+        ]
         tensors |= {
             "guard": source.x[rows],
             "guard_features": source.x[rows, : self._classifier.in_features],

@@ -19,7 +19,9 @@ def _products() -> list[list[int]]:
     square = torch.arange(4).reshape(2, 2)
     return [
         [
-            next(i for i, k in enumerate(GROUP) if torch.equal(transform(transform(square, k), g), transform(square, h)))
+            next(
+                i for i, k in enumerate(GROUP) if torch.equal(transform(transform(square, k), g), transform(square, h))
+            )
             for h in GROUP
         ]
         for g in GROUP
@@ -54,7 +56,10 @@ class D4Block(nn.Module):
         """The same function as one ordinary convolution and normalisation."""
         outputs, inputs = self.copies.shape[:2]
         block = _plain_block(inputs, outputs)
-        shared = {f"1.{name}": value.repeat_interleave(8) if value.ndim else value for name, value in self.norm.state_dict().items()}
+        shared = {
+            f"1.{name}": value.repeat_interleave(8) if value.ndim else value
+            for name, value in self.norm.state_dict().items()
+        }
         block.load_state_dict({"0.weight": self.weight.detach().flatten()[self.copies], **shared})
         return block.train(self.training)
 
@@ -71,10 +76,13 @@ class SmallNet(nn.Module):
     def __init__(self, classes: int, equivariant: bool = False) -> None:
         super().__init__()
         self._group = 8 if equivariant else 1
-        widths = (4, 8, 8, 16, 32) if equivariant else (16, 32, 32, 64, 64)
+        widths = (4, 6, 8, 12, 16) if equivariant else (16, 32, 32, 64, 64)
         layers: list[nn.Module] = []
         for index, (inputs, outputs) in enumerate(zip((3, *widths), widths, strict=False)):
-            layers += [D4Block(inputs, outputs, index == 0) if equivariant else _plain_block(inputs, outputs), nn.ReLU()]
+            layers += [
+                D4Block(inputs, outputs, index == 0) if equivariant else _plain_block(inputs, outputs),
+                nn.ReLU(),
+            ]
             layers += [nn.MaxPool2d(2)] * (index in (0, 2))
         self.layers = nn.Sequential(*layers)
         self.latent = nn.Linear(widths[-1], self.latent_dim)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from PIL import Image
 
 from edge_adapt import bundle as members
 from edge_adapt import device
@@ -111,13 +110,3 @@ def _candidates(
         return
     for clip, float_layers in INT8_RECIPES:
         yield Candidate("int8", convert.to_int8(model, calibration, clip, float_layers), layout)
-
-
-def check_frames(size: int, count: int = 3) -> Pixels:
-    """Inputs for the device's self-check: blobs at every scale, so that no source image ships in the bundle."""
-    rng = np.random.default_rng(0)
-    layers = [
-        [np.asarray(Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)).resize((size, size))) for side in (3, 9, 27, 81)]
-        for _ in range(count)
-    ]
-    return np.clip(2.5 * (np.mean(layers, axis=1) - 128) + 128, 0, 255).astype(np.uint8)

@@ -1,8 +1,8 @@
 """Online accuracy on realistic streams, frame by frame through the real runtime, beside the baselines.
 
-    python tools/accuracy.py --streams shuffled --seeds 1
-    python tools/accuracy.py --bundle model.eab --site site/ --validation held-back/
-    python tools/accuracy.py --methods adapac tent t3a batch-statistics whole-encoder --device cuda
+python tools/accuracy.py --streams shuffled --seeds 1
+python tools/accuracy.py --bundle model.eab --site site/ --validation held-back/
+python tools/accuracy.py --methods adapac tent t3a batch-statistics whole-encoder --device cuda
 """
 
 import argparse
@@ -83,7 +83,9 @@ def _answer(job: Job, stream: streams.Stream) -> contenders.Answers:
     images = np.load(bench.images, mmap_mode="r")
     asked = stream
     if job.method == "frozen":
-        asked = [shot for shot in stream if shot.fault] + list({s for s in stream if not s.fault and s.image not in known})
+        asked = [shot for shot in stream if shot.fault] + list(
+            {s for s in stream if not s.fault and s.image not in known}
+        )
     frames = streams.frames(asked, images, job.seed)
     answers = contenders.answer(bench.case, job.method, job.step, frames, bench.engine, bench.device)
     if job.method != "frozen":
@@ -168,7 +170,9 @@ def tables(rows: list[Row]) -> list[list[Row]]:
         if ours := select(rows, case=name, stream="shuffled", method="adapac"):
             frozen = select(rows, case=name, stream="shuffled", method="frozen")
             columns = ("accuracy", "reliable_share", "reliable_error", "calibration_error")
-            shuffled.append({"shuffled": name, "frozen": mean(frozen, "accuracy")} | {c: mean(ours, c) for c in columns})
+            shuffled.append(
+                {"shuffled": name, "frozen": mean(frozen, "accuracy")} | {c: mean(ours, c) for c in columns}
+            )
         for row in select(rows, case=name, stream="long", method="adapac"):
             long.append({"100,000 frames": name, "second tenth": row["tenths"][1], "last tenth": row["tenths"][-1]})
     return [overall, per_class, changes, shuffled, long]
@@ -221,7 +225,9 @@ def main() -> None:
         ]
         rows = run_all(pool, jobs, "streams")
     results = tables(rows)
-    reporting.publish(args.out, "accuracy", [*results, [{"tuned step size of": m, "is": str(s)} for m, s in steps.items()]], rows)
+    reporting.publish(
+        args.out, "accuracy", [*results, [{"tuned step size of": m, "is": str(s)} for m, s in steps.items()]], rows
+    )
     plot(results[0], args.out / "accuracy.png")
 
 

@@ -56,7 +56,9 @@ def draw(shots: list[Shot], rng: np.random.Generator, count: int | None = None) 
 
 def _classes(pools: Pools, rng: np.random.Generator) -> list[Stream]:
     shots = draw(pools.site, rng)
-    return [[shot for shot in shots if shot.label == label] for label in rng.permutation(sorted({s.label for s in shots}))]
+    return [
+        [shot for shot in shots if shot.label == label] for label in rng.permutation(sorted({s.label for s in shots}))
+    ]
 
 
 def runs(pools: Pools, rng: np.random.Generator, length: int) -> list[Stream]:

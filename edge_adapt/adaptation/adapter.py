@@ -58,7 +58,9 @@ class Adapter(Saved):
         shared = self._shared
         self.learner = Learner(shared.head, shared.engine, shared.tuning, shared.slots)
         self._pending = {
-            name: np.zeros((BATCH, *self.learner.memory.columns[name].shape[1:]), self.learner.memory.columns[name].dtype)
+            name: np.zeros(
+                (BATCH, *self.learner.memory.columns[name].shape[1:]), self.learner.memory.columns[name].dtype
+            )
             for name in ("x", "keys", "posteriors", "frame")
         }
         self._waiting = 0

@@ -70,7 +70,10 @@ class Memory:
         known = frames / (frames + KNOWN_FRAMES)
         trust = {"head_trust": np.minimum(shares, 1) ** 2, "vote_trust": known * np.minimum(2 * shares, 1)}
         return {
-            **{name: (value if cautious else value * 0 + (self.count > 0)).astype(np.float32) for name, value in trust.items()},
+            **{
+                name: (value if cautious else value * 0 + (self.count > 0)).astype(np.float32)
+                for name, value in trust.items()
+            },
             **{f"memory_{name}": self.columns[name] for name in ("keys", "posteriors", "embeddings", "reliable")},
             "memory_filled": (np.arange(self.slots) < self.count).astype(np.float32),
         }

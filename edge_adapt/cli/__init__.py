@@ -6,7 +6,9 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from edge_adapt import urls
 from edge_adapt.errors import EdgeAdaptError
 
 COMMANDS = {
@@ -22,29 +24,33 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {urls.redacted(message)} (see --help)\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return the exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="edge-adapt", description="Adapt an image classifier on the device."
-    )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    overview = _Parser(prog="edge-adapt", description="Adapt an image classifier on the device, without labels.")
+    commands = overview.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = overview.parse_args(words[:1]).command
     logging.basicConfig(format="%(message)s")
     for package in ("edge_adapt", "edge_adapt_export"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        for name, summary in COMMANDS.items():
-            subparser = commands.add_parser(name, help=summary, description=summary)
-            if words[:1] == [name]:  # Importing only the chosen command keeps start-up short.
-                command = importlib.import_module(f"{__name__}.{name}")
-                command.add_arguments(subparser)
-        args = parser.parse_args(words)
-        return command.main(args) or 0
+        # Importing only the chosen command keeps start-up short.
+        command = importlib.import_module(f"{__name__}.{name}")
+        parser = _Parser(prog=f"edge-adapt {name}", description=COMMANDS[name])
+        command.add_arguments(parser)
+        return command.main(parser.parse_intermixed_args(words[1:])) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (EdgeAdaptError, OSError) as error:
-        print(f"edge-adapt: {error}", file=sys.stderr)
+        print("edge-adapt:", *urls.redacted(str(error)).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -10,29 +10,38 @@ from edge_adapt.images import Preprocessing
 RUNTIME = ("engine", "provider", "head_device", "threads", "max_memory")
 
 
-def positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+def whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number of {least} or more, not {text!r}")
     return int(text)
 
 
-def _triple(text: str) -> tuple[float, ...]:
+def positive(text: str) -> int:
+    return whole(text, 1)
+
+
+def numbers(text: str) -> tuple[float, ...]:
     try:
         return tuple(float(part) for part in text.strip("[]() ").split(","))
     except ValueError:
-        raise argparse.ArgumentTypeError(f"expected R,G,B such as 0.5,0.5,0.5, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"expected numbers with commas between, not {text!r}") from None
 
 
 def add_data(parser: argparse._ActionsContainer, required: bool) -> None:
     parser.add_argument(
-        "--source", action="extend", nargs="+", required=required, metavar="DATA", help="labelled images, once per domain"
+        "--source",
+        action="extend",
+        nargs="+",
+        required=required,
+        metavar="DATA",
+        help="labelled images, once per domain",
     )
     parser.add_argument("--validation", metavar="DATA", help="labelled images not trained on (default: held back)")
     parser.add_argument("--labels", type=Path, metavar="FILE", help="class names in the model's order, one a line")
     parser.add_argument("--size", type=positive, metavar="N", help="input side in pixels")
     parser.add_argument("--crop", type=float, metavar="F", help="keep this centred fraction of the shorter side")
-    parser.add_argument("--mean", type=_triple, metavar="R,G,B", help="normalisation, on the 0 to 1 scale")
-    parser.add_argument("--std", type=_triple, metavar="R,G,B")
+    parser.add_argument("--mean", type=numbers, metavar="R,G,B", help="normalisation, on the 0 to 1 scale")
+    parser.add_argument("--std", type=numbers, metavar="R,G,B")
 
 
 def preprocessing(args: argparse.Namespace, default: Preprocessing) -> Preprocessing:

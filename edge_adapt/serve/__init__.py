@@ -1,0 +1,1 @@
+"""The HTTP server: predictions, metrics, controls and the live page."""

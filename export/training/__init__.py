@@ -1,0 +1,1 @@
+"""Training a backbone that arrives on site already robust."""
