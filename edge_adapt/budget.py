@@ -18,7 +18,7 @@ from edge_adapt.images import MAX_PIXELS
 
 MEMORY_BYTES = 128 * MIB
 """The most that one source's remembered stem outputs may take, however large each is."""
-SIZES = ((4, 16, 1024), (2, 8, 1024), (1, 4, 1024), (1, 2, 512), (1, 2, 256))
+SIZES = ((2, 16, 1024), (1, 8, 1024), (1, 4, 768), (1, 2, 512), (1, 2, 256))
 """Stem batch, queue length and memory slots, from the default down to the least that adapts well."""
 LEAST_PIXELS = 1920 * 1080
 BYTES_PER_PIXEL = 8

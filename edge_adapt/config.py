@@ -68,7 +68,7 @@ def read_config(path: Path) -> Config:
 
 
 def _source(entry: object, where: str, folder: Path) -> SourceSpec:
-    table = entry if isinstance(entry, dict) else {"location": entry}
+    table: dict[str, Any] = entry if isinstance(entry, dict) else {"location": entry}
     _check(table, SourceSpec, where)
     if "location" not in table:
         raise EdgeAdaptError(f"{where}location is missing")

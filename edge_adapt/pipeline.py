@@ -6,9 +6,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from edge_adapt.head import ANSWER_ROWS
-from edge_adapt.images import ImageLike
 from edge_adapt.records import DEFAULT_SOURCE, Failure, Frame, Prediction
-from edge_adapt.runtime import Runtime
+from edge_adapt.runtime import Decoding, Runtime, decoded
 from edge_adapt.sources import Source
 
 Item = Frame | Failure
@@ -26,7 +25,7 @@ class Pipeline:
         self._runtime, self._listener = runtime, listener
         self._lanes = lanes(sources)
         # A None marks the end of a source.
-        self._queues: list[deque[tuple[Source, Item | None]]] = [deque() for _ in self._lanes]
+        self._queues: list[deque[tuple[Source, Decoding | None]]] = [deque() for _ in self._lanes]
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
         self._opened: set[str] = set()
@@ -70,15 +69,17 @@ class Pipeline:
         if self._failure:
             raise self._failure
 
-    def _take(self) -> list[tuple[Source, list[Item], bool]]:
+    def _take(self) -> list[tuple[Source, list[Decoding], bool]]:
         """Wait for frames, then take one micro-batch from each lane that has any. Empty once stopped."""
         with self._changed:
             while not any(self._queues) and not self.stop.is_set():
                 self._changed.wait(0.2)
             turns = []
             for queue in filter(None, self._queues):
-                items: list[Item] = []
-                while queue and len(items) < ANSWER_ROWS:
+                items: list[Decoding] = []
+                name = queue[0][0].name
+                room = self._runtime.room(name) if name in self._opened else 1
+                while queue and len(items) < room:
                     source, item = queue.popleft()
                     if item is None:
                         break
@@ -87,20 +88,17 @@ class Pipeline:
             self._changed.notify_all()
             return turns
 
-    def _answer(self, source: Source, items: list[Item]) -> None:
+    def _answer(self, source: Source, arrivals: list[Decoding]) -> None:
         self._open(source)
+        items = [decoded(arrival) for arrival in arrivals]
         for item, answer in zip(items, self._runtime.answer_all(items), strict=True):
             self._listener(item, answer)
             source.recorded(answer.id)
 
-    def _feed(self, lane: list[Source], queue: deque[tuple[Source, Item | None]]) -> None:
+    def _feed(self, lane: list[Source], queue: deque[tuple[Source, Decoding | None]]) -> None:
         for source in lane:
-
-            def prepare(image: ImageLike, number: int, source: Source = source) -> Item:
-                return self._runtime.try_prepare(image, source.name, number, source.spec.crop)
-
             try:
-                with contextlib.closing(source.read(prepare, self.stop)) as items:  # type: ignore[type-var]
+                with contextlib.closing(source.read(self._runtime, self.stop)) as items:
                     for item in items:
                         self._put(queue, source, item)
             except BaseException as error:  # The other sources go on, and `run` raises it at the end.
@@ -108,7 +106,7 @@ class Pipeline:
                 source.connected = False
             self._put(queue, source, None)
 
-    def _put(self, queue: deque[tuple[Source, Item | None]], source: Source, item: Item | None) -> None:
+    def _put(self, queue: deque[tuple[Source, Decoding | None]], source: Source, item: Decoding | None) -> None:
         length = min(self._runtime.plan.queue, ANSWER_ROWS) if source.live else self._runtime.plan.queue
         with self._changed:
             while item is not None and len(queue) >= length and not self.stop.is_set():

@@ -2,14 +2,14 @@
 
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def prefetch(items: Iterable[T], depth: int, most: int) -> Iterator[list[T]]:
-    """Yield `items` in order, in groups of whatever is ready, up to `most`. It never waits to fill a group.
+def prefetch(items: Iterable[T], depth: int, most: Callable[[], int] = lambda: 1) -> Iterator[list[T]]:
+    """Yield `items` in order, in groups of whatever is ready, up to `most()`. It never waits to fill a group.
 
     An exception from `items` is raised after the items before it.
     """
@@ -34,7 +34,7 @@ def prefetch(items: Iterable[T], depth: int, most: int) -> Iterator[list[T]]:
             ended, value = ready.get()
             while not ended:
                 group.append(value)
-                if len(group) == most or ready.empty():
+                if len(group) >= most() or ready.empty():
                     break
                 ended, value = ready.get()
             if group:

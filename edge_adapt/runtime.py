@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from edge_adapt import bundle as members
 from edge_adapt import device
 from edge_adapt.adaptation.adapter import Adapter, Shared
 from edge_adapt.adaptation.learner import BATCH, Learner
-from edge_adapt.adaptation.scene import BLOCK
+from edge_adapt.adaptation.scene import BLOCK, looks
 from edge_adapt.adaptation.tuning import Tuning
 from edge_adapt.adaptation.worker import Worker
 from edge_adapt.archive import Arrays
@@ -34,6 +35,12 @@ METHODS = ("adapac", "shadow", "none")
 MAX_SOURCES = 64
 RELIABLE_SUPPORT = 0.97
 TOP = 3
+
+Decoding = Frame | Failure | Future[Frame | Failure]
+
+
+def decoded(item: Decoding) -> Frame | Failure:
+    return item.result() if isinstance(item, Future) else item
 
 
 @dataclasses.dataclass
@@ -102,13 +109,15 @@ class Runtime:
             self._most_sources = sources if max_memory else MAX_SOURCES
             self._expected_sources = sources
             self._decoders = threading.Semaphore(self.plan.decoders)
+            self._decoding = ThreadPoolExecutor(self.plan.decoders, "edge-adapt-decoder")
+            resources.callback(self._decoding.shutdown, cancel_futures=True)
             self._state = None
             if state is not None and method != "none":
                 self._state = StateFolder(state, self.bundle.id, save_every)
                 resources.callback(self._state.close)
             self._worker = Worker(background=live)
             resources.callback(self._worker.close)
-            self._stem = Stem(self.bundle, provider, self.threads, self.plan.stem_batch)
+            self._stem = Stem(self.bundle, provider, self.threads, self.plan.stem_batch, 1 if live else self.threads)
             self._stem.check(frames=1, pin=self._pins(None))
             runner = open_engine(self.plan.engine, self.bundle, self.threads, head_device)
             tuning, slots = tuning or Tuning(), NEIGHBOURS if method == "none" else self.plan.slots
@@ -124,9 +133,25 @@ class Runtime:
         """Answer each image in order, decoding ahead on another thread. An unusable one gives a `Failure`."""
         if isinstance(frames, str | bytes | os.PathLike):
             raise EdgeAdaptError("stream takes an iterable of images; for one image, call predict")
-        prepared = (self.try_prepare(image, source, number) for number, image in enumerate(frames))
-        for group in prefetch(prepared, self.plan.queue, ANSWER_ROWS):
-            yield from self.answer_all(group)
+        self.add_source(source)
+        prepared = self.prepare_all(frames, source)
+        for group in prefetch(prepared, self.plan.queue, lambda: self.room(source)):
+            yield from self.answer_all([decoded(item) for item in group])
+
+    def prepare_all(self, images: Iterable[ImageLike], source: str, region: Region = WHOLE) -> Iterator[Decoding]:
+        """Start decoding each image as it is asked for. Files are decoded side by side.
+
+        An array or PIL image is read at once, because its owner may go on to reuse it.
+        """
+        for number, image in enumerate(images):
+            if isinstance(image, str | bytes | os.PathLike):
+                yield self._decoding.submit(self.try_prepare, image, source, number, region)
+            else:
+                yield self.try_prepare(image, source, number, region)
+
+    def room(self, source: str) -> int:
+        """How many frames make an open source's next full micro-batch."""
+        return self._sources[source].adapter.room()
 
     def prepare(
         self, image: ImageLike, source: str = DEFAULT_SOURCE, number: int | None = None, region: Region = WHOLE
@@ -172,18 +197,16 @@ class Runtime:
         started = time.perf_counter()
         adapted = adapter.learner.answer(x)
         shown = self._frozen.answer(frozen_x) if shadow else adapted
-        predictions = [self._prediction(frame, shown, row) for row, frame in enumerate(frames)]
+        predictions = self._predictions(frames, shown, adapter.frames)
         meter.spend(head=_since(started))
 
         started = time.perf_counter()
         learn = self.method != "none" and not meter.status.paused
-        for row, prediction in enumerate(predictions):
+        for row, (prediction, look) in enumerate(zip(predictions, looks(pixels), strict=True)):
             answer = {name: values[row] for name, values in adapted.items()}
-            if frames[row].id is None:
-                prediction.id = adapter.frames
             if shadow:
                 prediction.adapted_label = self.labels[answer["probabilities"].argmax()]
-            prediction.flags = adapter.observe(pixels[row], x[row], answer, learn)
+            prediction.flags = adapter.observe(pixels[row], look, x[row], answer, learn)
             prediction.reliable &= prediction.flags in ([], ["repeat"])
             meter.count(prediction)
         if learn and adapter.frames % BLOCK == 0:
@@ -207,13 +230,18 @@ class Runtime:
         alone = max(len(self._sources), self._expected_sources) == 1 and self.method == "adapac"
         return alone and (not self._live or bool(adapter and adapter.statistics and adapter.statistics.settled))
 
-    def _prediction(self, frame: Frame, answers: Arrays, row: int) -> Prediction:
-        probabilities = np.nan_to_num(answers["probabilities"][row], copy=False)
-        best = np.argsort(-probabilities, kind="stable")[:TOP]
-        top = [Score(self.labels[index], round(float(probabilities[index]), 4)) for index in best]
-        reliable = bool(answers["support"][row] >= RELIABLE_SUPPORT)
-        identity = 0 if frame.id is None else frame.id
-        return Prediction(identity, frame.source, *top[0], top, reliable, [], timestamp(), 0.0, self.bundle.id)
+    def _predictions(self, frames: Sequence[Frame], answers: Arrays, first: int) -> list[Prediction]:
+        probabilities = np.fmax(answers["probabilities"], 0)  # JSON has no NaN.
+        ranked = np.argsort(-probabilities, kind="stable")[:, :TOP].tolist()
+        reliable, now = (answers["support"] >= RELIABLE_SUPPORT).tolist(), timestamp()
+        predictions = []
+        for row, frame in enumerate(frames):
+            top = [Score(self.labels[index], round(probabilities.item(row, index), 4)) for index in ranked[row]]
+            identity = first + row if frame.id is None else frame.id
+            predictions.append(
+                Prediction(identity, frame.source, *top[0], top, reliable[row], [], now, 0, self.bundle.id)
+            )
+        return predictions
 
     def _update(self, source: _Source) -> None:
         learn, report = source.adapter.take_batch(), source.meter.report()

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from edge_adapt import device
 from edge_adapt.errors import EdgeAdaptError
 
 try:
@@ -74,6 +75,10 @@ def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None 
     # Each session's arena grows with every new shape and never shrinks. The C heap is shared by all.
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+    # In the graph's own order, the probe frees each activation before it makes the next.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_reuse = False
+    device.release_free_memory()  # Loading holds the weights three times over, which sets the process's peak.
     try:
         session = Session(graph, options, providers=providers)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
@@ -84,4 +89,6 @@ def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None 
     # The session keeps the graph's bytes only to start again on another provider.
     session.disable_fallback()
     session._model_bytes = None
+    del graph
+    device.release_free_memory()
     return session

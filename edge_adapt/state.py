@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
-
 from edge_adapt import archive
 from edge_adapt.archive import Arrays
 from edge_adapt.errors import DamagedFileError, EdgeAdaptError
@@ -36,6 +34,8 @@ class StateFolder:
         self.path, self._bundle_id, self._interval = Path(path), bundle_id, interval
         self._next_save: dict[str, float] = {}
         self.path.mkdir(parents=True, exist_ok=True)
+        import filelock  # It takes a tenth of the start-up of a run that keeps no state.
+
         self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
         try:
             self._lock.acquire(timeout=0)

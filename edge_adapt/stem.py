@@ -20,11 +20,14 @@ CHECK_TOLERANCE = 0.05
 
 
 class Stem:
-    def __init__(self, bundle: Bundle, provider: str = "auto", threads: int = 1, batch: int = 1) -> None:
+    def __init__(
+        self, bundle: Bundle, provider: str = "auto", threads: int = 1, batch: int = 1, probe_threads: int = 1
+    ) -> None:
         manifest = bundle.manifest
         self.provider = sessions.choose_provider(provider, manifest.precision)
         self._providers = sessions.provider_list(self.provider, bundle.id, manifest.preprocessing.size, batch, threads)
         self._bundle, self._threads, self._batch = bundle, threads, batch
+        self._probe_threads = probe_threads
         self._offset = manifest.site_offset
         self._session: sessions.Session | None = None
         self._probe: sessions.Session | None = None
@@ -60,9 +63,8 @@ class Stem:
 
     def probe(self, pixels: Pixels, site: np.ndarray) -> np.ndarray:
         """Return the mean and mean square of each adapted channel before its own correction: (2, channels)."""
-        if self._probe is None:
-            self._probe = sessions.open_session(self._bundle.read(members.PROBE))
-        return self._probe.run(None, {"pixels": pixels[None], "site": site})[0][:, 0]
+        self._probe = probe = self._probe or sessions.open_session(self._bundle.read(members.PROBE), self._probe_threads)
+        return probe.run(None, {"pixels": pixels[None], "site": site})[0][:, 0]
 
     def check(self, frames: int | None = None, pin: bool = True) -> float:
         """Replay the bundle's stored inputs. Return the worst relative error, or refuse if it is too large."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from tqdm import tqdm
@@ -35,13 +36,17 @@ def _samples(data: Data) -> list[Sample]:
 
 
 def gather(
-    sources: Sequence[Data], validation: Data | None = None, labels: Sequence[str] | Path | None = None, seed: int = 0
+    source: Data | Sequence[Data],
+    validation: Data | None = None,
+    labels: Sequence[str] | str | Path | None = None,
+    seed: int = 0,
 ) -> Splits:
     """Join the source domains. Without `validation`, hold back a fifth of each class."""
-    domains = [_samples(source) for source in sources]
+    single = isinstance(source, str | Path) or all(isinstance(entry, Sample) for entry in source)
+    domains = [_samples(domain) for domain in cast(Sequence[Data], [source] if single else source)]
     train = list(dict.fromkeys(sample for domain in domains for sample in domain))
     found = class_names(train)
-    names = found if labels is None else read_labels(labels) if isinstance(labels, Path) else list(labels)
+    names = found if labels is None else read_labels(Path(labels)) if isinstance(labels, str | Path) else list(labels)
     for number, domain in enumerate(domains, 1):
         if absent := sorted(set(found) - set(class_names(domain))):
             log.warning("source %d has no images of: %s", number, _few(absent))
@@ -110,6 +115,6 @@ class Reader:
 
     def read(self, samples: Iterable[Sample], title: str) -> Iterator[tuple[Sample, Pixels]]:
         progress = tqdm(samples, title, unit="image", leave=False, disable=None)
-        for [(sample, pixels)] in prefetch(((sample, self.pixels(sample.path)) for sample in progress), 16, 1):
+        for [(sample, pixels)] in prefetch(((sample, self.pixels(sample.path)) for sample in progress), 16):
             if pixels is not None:
                 yield sample, pixels

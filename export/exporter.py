@@ -22,9 +22,9 @@ from edge_adapt_export.graphs import surgery
 from edge_adapt_export.graphs.tracing import Normalise, serialise, trace_stem
 from edge_adapt_export.reference import measure_reference
 
-BANK_IMAGES_PER_CLASS = 400
+BANK_IMAGES_PER_CLASS = 300
 MOST_BANK_IMAGES = 20_000
-MOST_VALIDATION_IMAGES = 2_000
+MOST_VALIDATION_IMAGES = 1_000
 CALIBRATION_IMAGES = 96
 REFERENCE_IMAGES = 400
 CHECK_FRAMES = 3
@@ -63,10 +63,7 @@ def export(
     if out.is_dir():
         raise EdgeAdaptError(f"{out} is a folder: name the bundle's file")
     out.parent.mkdir(parents=True, exist_ok=True)
-    single = isinstance(source, str | Path) or all(isinstance(entry, Sample) for entry in source)
-    splits = data.gather(
-        [source] if single else source, validation, Path(labels) if isinstance(labels, str) else labels
-    )  # type: ignore[arg-type,list-item]
+    splits = data.gather(source, validation, labels)
     job = _Job(backbones.for_export(model), splits, preprocessing, split)
 
     traced = trace_stem(job.front, preprocessing)

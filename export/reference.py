@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from edge_adapt.adaptation.scene import look
+from edge_adapt.adaptation.scene import looks
 from edge_adapt.archive import Arrays
 from edge_adapt.images import Pixels
 from edge_adapt.sessions import open_session
@@ -21,13 +21,13 @@ def measure_reference(
     """
     session = open_session(probe, threads) if probe else None
     identity = np.stack([np.ones(channels), np.zeros(channels)]).astype(np.float32)
-    sums, counts, looks = np.zeros((classes, 2, channels), np.float32), np.zeros((classes, 1, 1)), []
+    sums, counts, seen = np.zeros((classes, 2, channels), np.float32), np.zeros((classes, 1, 1)), []
     for pixels, label in frames:
-        looks.append(look(pixels).measures)
+        seen.append(looks([pixels])[0].measures)
         counts[label] += 1
         if session:
             sums[label] += session.run(None, {"pixels": pixels[None], "site": identity})[0][:, 0]
-    reference = {"look_variance": np.var(looks, axis=0)}
+    reference = {"look_variance": np.var(seen, axis=0)}
     if session:
         moments = sums.sum(0) / counts.sum()
         # A class with few images is shrunk toward the average. Each channel counts in its own units.

@@ -11,12 +11,12 @@ import numpy as np
 
 from edge_adapt.adaptation.learner import BATCH, Learner, Outcome
 from edge_adapt.adaptation.saved import Saved, like, prefixed, under
-from edge_adapt.adaptation.scene import BLOCK, Change, Scene, look
+from edge_adapt.adaptation.scene import Change, Look, Scene
 from edge_adapt.adaptation.statistics import SiteStatistics
 from edge_adapt.adaptation.tuning import Tuning
 from edge_adapt.adaptation.worker import Worker
 from edge_adapt.archive import Arrays
-from edge_adapt.head import Engine
+from edge_adapt.head import ANSWER_ROWS, Engine
 from edge_adapt.images import Pixels
 from edge_adapt.stem import Stem
 
@@ -69,20 +69,19 @@ class Adapter(Saved):
         self.site: np.ndarray | None = None
 
     def room(self) -> int:
-        """How many frames can be answered together before something may change."""
-        return BLOCK - self.frames % BLOCK
+        """The longest micro-batch that may come next: none straddles the end of a block."""
+        return ANSWER_ROWS - self.frames % ANSWER_ROWS
 
-    def observe(self, pixels: Pixels, x: np.ndarray, answer: Arrays, learn: bool) -> list[str]:
+    def observe(self, pixels: Pixels, seen: Look, x: np.ndarray, answer: Arrays, learn: bool) -> list[str]:
         """Take in one answered frame. Return the reasons, if any, for which it is not remembered."""
         self.frames += 1
         tuning, limits = self._shared.tuning, self.learner.tensors
-        seen = look(pixels)
         frozen, self.checksum = seen.checksum == self.checksum, seen.checksum
         if seen.blank or frozen:
             return ["blank" if seen.blank else "frozen"]
         unknown = not answer["nearest_prototype"] >= limits["known_similarity"]
         flags = ["unknown"] if unknown else []
-        if not learn or not np.isfinite(x).all():
+        if not learn or not np.isfinite(answer["nearest_memory"]):
             return flags
 
         key, repeat = answer["keys"], limits["repeat_similarity"]

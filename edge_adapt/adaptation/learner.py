@@ -95,7 +95,8 @@ class Learner:
             for name in ("posteriors", "embeddings", "reliable"):
                 memory.columns[name][slots] = result[name][: len(slots)]
         self._publish()
-        return Outcome(*(result["losses"].tolist() if finite else (None, None)), not accepted)
+        prototypes, instances = (round(abs(loss), 5) if finite else None for loss in result["losses"].tolist())
+        return Outcome(prototypes, instances, not accepted)
 
     def _passes_guard(self, answers: np.ndarray) -> bool:
         """Whether the head still gets the bundle's source frames right, bar a third of one class's worth."""

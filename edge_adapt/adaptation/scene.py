@@ -5,6 +5,7 @@ It reads pixels, not features, so adapting cannot move it and it works for any b
 
 import enum
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,25 +30,23 @@ class Look(NamedTuple):
     checksum: int
 
 
-def look(pixels: Pixels) -> Look:
-    step = max(1, len(pixels) // 28)
-    rows = np.ascontiguousarray(pixels[::step])
-    green = rows[:, :, 1].astype(np.int16)
-    red, thumb, blue = np.ascontiguousarray(rows[:, ::step].transpose(2, 0, 1), np.float32)
-    reach = 1 if step > 1 else 2
-    sums = [
-        np.abs(red - thumb).sum() + np.abs(blue - thumb).sum(),
-        np.abs(green[:, 1:] - green[:, :-1]).sum() / step,
-        np.abs(thumb[:, reach:] - thumb[:, :-reach]).sum(),
-        (red - blue).sum(),
-        (red + thumb + blue).sum() / 3,
-    ]
-    saturation, fine, coarse, warmth, brightness = np.array(sums, np.float64) / thumb.size
-    contrast = thumb.std()
-    blank = contrast < BLANK_DEVIATION and rows.std(axis=(0, 1)).max() < BLANK_DEVIATION
-    logs = np.log1p([contrast, saturation, fine, coarse])
-    measures = np.array([brightness / 64, logs[0], logs[1], warmth / 64, logs[2], logs[2] - logs[3]])
-    return Look(measures, bool(blank), zlib.crc32(rows.data))
+def looks(frames: Sequence[Pixels]) -> list[Look]:
+    """Measure frames of one size from about 28 of their rows. Sums are exact, so grouping cannot change them."""
+    step = max(1, len(frames[0]) // 28)
+    rows = np.stack([frame[::step] for frame in frames])
+    lines = rows[..., 1].astype(np.int16)
+    colours = np.ascontiguousarray(rows[:, :, ::step].transpose(3, 0, 1, 2), np.int32)
+    green = colours[1]
+    reach, count = 1 if step > 1 else 2, green[0].size
+    means = colours.sum((2, 3)) / count
+    deviations = np.sqrt(np.maximum((colours * colours).sum((2, 3)) / count - means**2, 0))
+    saturation = np.abs(colours[::2] - green).sum((0, 2, 3)) / count
+    fine = np.abs(lines[..., 1:] - lines[..., :-1]).sum((1, 2), np.int32) / (count * step)
+    coarse = np.abs(green[..., reach:] - green[..., :-reach]).sum((1, 2)) / count
+    contrast, saturation, fine, coarse = np.log1p([deviations[1], saturation, fine, coarse])
+    measures = np.array([means.sum(0) / 192, contrast, saturation, (means[0] - means[2]) / 64, fine, fine - coarse]).T
+    blank = (deviations.max(0) < BLANK_DEVIATION).tolist()
+    return [Look(measures[index], blank[index], zlib.crc32(rows[index].data)) for index in range(len(rows))]
 
 
 class Change(enum.Enum):

@@ -10,8 +10,8 @@ from edge_adapt.adaptation.saved import Saved
 from edge_adapt.adaptation.tuning import Tuning
 from edge_adapt.archive import Arrays
 
-FIRST_FRAMES = 48
-"""A new scene has all of this many frames probed, then one in 16 until it has settled, then one in 256."""
+FIRST_FRAMES = 32
+"""A new scene has all of this many frames probed, then one in 32 until it has settled, then one in 256."""
 SETTLED = 1024
 REFRESH = 4096
 WINDOW = 128
@@ -38,17 +38,17 @@ class SiteStatistics(Saved):
     def wants_probe(self) -> bool:
         """Count one frame, and say whether it is in the sample."""
         self.age += 1
-        return self.age <= FIRST_FRAMES or self.age % (16 if self.age <= SETTLED else 256) == 0
+        return self.age <= FIRST_FRAMES or self.age % (32 if self.age <= SETTLED else 256) == 0
 
     def wants_publishing(self) -> bool:
         if self.age < self.due:
             return False
-        self.due += min(self.due, REFRESH)
+        self.due += min(self.due * (1 if self.due < 64 else 3), REFRESH)
         return True
 
     def hurry(self) -> None:
-        """Sample as for a new scene, with what is known so far counting for a few frames."""
-        self.age, self.due, self.probes = 0, 16, min(self.probes, 16)
+        """Sample as halfway through a new scene's first frames, with all that is known counting as that half."""
+        self.age, self.due, self.probes = FIRST_FRAMES // 2, FIRST_FRAMES, min(self.probes, FIRST_FRAMES // 2)
 
     def add(self, moments: np.ndarray, posterior: np.ndarray) -> None:
         if not np.isfinite(moments).all():

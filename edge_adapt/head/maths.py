@@ -134,7 +134,7 @@ def layer_weights(reliable: list[Tensor], unreliable: list[Tensor]) -> Tensor:
 def answer(t: Tensors, stages: Stages | None = None) -> Tensors:
     """Classify the frames `x` with the head and memory as they stand."""
     frame = encode(t, t["x"], stages)
-    similarity = frame.key @ t["memory_keys"].T
+    similarity = (t["memory_keys"] @ frame.key.T).T  # This way round, the memory is not repacked.
     scores = class_scores(t, frame, similarity)
     cosine = prototype_similarity(t, frame.base)
     label = scores.argmax(1, keepdim=True)

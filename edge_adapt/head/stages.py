@@ -70,7 +70,7 @@ def as_function(module: nn.Module) -> Stages:
     lock = threading.Lock()  # functional_call swaps the tensors into the module for the length of the call.
 
     def stages(t: Tensors, x: Tensor) -> Tensor:
-        state = {name: t.get(WEIGHT + PREFIX + name, t.get(PREFIX + name)) for name in names}
+        state = {name: t[PREFIX + name] if PREFIX + name in t else t[WEIGHT + PREFIX + name] for name in names}
         with lock:
             return torch.func.functional_call(module, state, (x.contiguous(memory_format=torch.channels_last),))
 

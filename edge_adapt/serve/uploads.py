@@ -61,7 +61,8 @@ async def _image(request: web.Request) -> bytes:
     """The body, or a form's one file. It stays in memory, where `request.post()` would spool it to disk."""
     if not request.content_type.startswith("multipart/"):
         return await request.read()
-    files, fields = [], []
+    files: list[bytearray] = []
+    fields: list[bytearray] = []
     try:
         async for part in await request.multipart():
             if not isinstance(part, BodyPartReader):

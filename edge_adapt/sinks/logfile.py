@@ -1,5 +1,6 @@
 """A file of whole lines: only ever appended to, and bounded in size by rotation."""
 
+import itertools
 import logging
 import os
 from pathlib import Path
@@ -52,7 +53,7 @@ class LogFile:
 
     def _rotate(self) -> None:
         names = [self._path, *(self._path.with_name(f"{self._path.name}.{n}") for n in range(1, BACKUPS + 1))]
-        for newer, older in reversed(list(zip(names, names[1:], strict=False))):
+        for newer, older in reversed(list(itertools.pairwise(names))):
             if newer.exists():
                 newer.replace(older)
         fresh = self._path.open("ab", buffering=0)

@@ -2,15 +2,12 @@
 
 import abc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 from edge_adapt.errors import EdgeAdaptError
-from edge_adapt.images import WHOLE, ImageLike, Region
-from edge_adapt.records import Failure, Frame
-
-Prepare = Callable[[ImageLike, int], Frame | Failure]
-"""Decodes an image, given its frame number."""
+from edge_adapt.images import WHOLE, Region
+from edge_adapt.runtime import Decoding, Runtime
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Source(abc.ABC):
         self.spec, self.name = spec, spec.name or name
 
     @abc.abstractmethod
-    def read(self, prepare: Prepare, stop: threading.Event) -> Iterator[Frame | Failure]:
+    def read(self, runtime: Runtime, stop: threading.Event) -> Generator[Decoding, None, None]:
         """Yield each input in order, until there are no more or `stop` is set."""
 
     def recorded(self, identity: str | int) -> None:  # noqa: B027

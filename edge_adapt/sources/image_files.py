@@ -1,11 +1,11 @@
 """A fixed list of image files."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
-from edge_adapt.records import Failure, Frame
-from edge_adapt.sources.base import Prepare, Source, SourceSpec
+from edge_adapt.runtime import Decoding, Runtime
+from edge_adapt.sources.base import Source, SourceSpec
 
 
 class ImageFiles(Source):
@@ -14,9 +14,9 @@ class ImageFiles(Source):
         super().__init__(spec, spec.location)
         self.paths, self.loose, self.total = paths, loose, len(paths)
 
-    def read(self, prepare: Prepare, stop: threading.Event) -> Iterator[Frame | Failure]:
-        for number, path in enumerate(self.paths):
+    def read(self, runtime: Runtime, stop: threading.Event) -> Generator[Decoding, None, None]:
+        for item in runtime.prepare_all(self.paths, self.name, self.spec.crop):
             if stop.is_set():
                 return
-            yield prepare(path, number)
+            yield item
             self.rest(stop)

@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from edge_adapt import urls
 from edge_adapt.errors import EdgeAdaptError
 from edge_adapt.images import MAX_PIXELS
 from edge_adapt.records import Failure, Frame
-from edge_adapt.sources.base import Prepare, Source, SourceSpec
+from edge_adapt.runtime import Decoding, Runtime
+from edge_adapt.sources.base import Source, SourceSpec
 
 TIMEOUT_SECONDS = 10.0
 BACK_OFF_SECONDS = (0.5, 15.0)
@@ -49,11 +50,11 @@ class Video(Source):
         self._numbers = itertools.count()
         self._next_due = -math.inf
 
-    def read(self, prepare: Prepare, stop: threading.Event) -> Iterator[Frame | Failure]:
+    def read(self, runtime: Runtime, stop: threading.Event) -> Generator[Decoding, None, None]:
         wait = BACK_OFF_SECONDS[0]
         while not stop.is_set():
             try:
-                yield from self._frames(prepare, stop)
+                yield from self._frames(runtime, stop)
                 cause = "the stream ended"
             except av.FFmpegError as error:
                 cause = error.strerror or "unknown error"  # Its full text would hold the URL.
@@ -68,7 +69,7 @@ class Video(Source):
             stop.wait(wait)
             wait = min(2 * wait, BACK_OFF_SECONDS[1])
 
-    def _frames(self, prepare: Prepare, stop: threading.Event) -> Iterator[Frame | Failure]:
+    def _frames(self, runtime: Runtime, stop: threading.Event) -> Iterator[Frame | Failure]:
         with av.open(self._target, metadata_errors="replace", **self._open_options) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 if self._reconnects:
@@ -89,7 +90,7 @@ class Video(Source):
                         log.info("%s: connected", self.name)
                     self.connected, number = True, next(self._numbers)
                     if self._wanted(frame):
-                        yield prepare(_upright(frame), number)
+                        yield runtime.try_prepare(_upright(frame), self.name, number, self.spec.crop)
 
     def _wanted(self, frame: av.VideoFrame) -> bool:
         """Apply the frame-rate cap: by the clock for a camera, and by its own times for a recording."""

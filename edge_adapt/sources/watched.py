@@ -6,12 +6,13 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from edge_adapt import files
-from edge_adapt.records import Failure, Frame
-from edge_adapt.sources.base import Prepare, Source, SourceSpec
+from edge_adapt.records import Frame
+from edge_adapt.runtime import Decoding, Runtime
+from edge_adapt.sources.base import Source, SourceSpec
 from edge_adapt.state import file_stem
 
 POLL_SECONDS = 0.5
@@ -81,7 +82,7 @@ class WatchedFolder(Source):
         self._in_flight: dict[str, str] = {}
         self._pruned = time.monotonic()
 
-    def read(self, prepare: Prepare, stop: threading.Event) -> Iterator[Frame | Failure]:
+    def read(self, runtime: Runtime, stop: threading.Event) -> Generator[Decoding, None, None]:
         self._journal = Journal(self._state and self._state / f"{file_stem(self.name)}.watched")
         first_seen: dict[tuple[str, str], float] = {}
         while not stop.is_set():
@@ -94,7 +95,7 @@ class WatchedFolder(Source):
                     return
                 if since == now:
                     continue
-                item = prepare(self._folder / name, 0)
+                item = runtime.try_prepare(self._folder / name, self.name, 0, self.spec.crop)
                 settled = isinstance(item, Frame) or now - since >= GIVE_UP_SECONDS
                 if settled and self._version(name) == version:
                     self._in_flight[name] = version

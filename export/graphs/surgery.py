@@ -49,7 +49,7 @@ def analyse(model: ModelProto, whole: bool) -> Layout:
     if whole and sides:
         last_stage = min(index for index, side in sides.items() if side == min(sides.values()))
         last_use = {name: index for index, node in enumerate(nodes) for name in node.input}
-        end, live = 0, set()
+        end, live = 0, set[str]()
         for index, node in enumerate(nodes[:last_stage]):
             live = {name for name in (*live, *node.output) if name in shapes and last_use.get(name, 0) > index}
             shape = shapes.get(node.output[0], [])

@@ -54,7 +54,8 @@ def serialise(model: onnx.ModelProto) -> bytes:
     """The graph's bytes, without the stack traces and workstation paths that the converter leaves in it."""
     model.ir_version = min(model.ir_version, IR_VERSION)
     graph = model.graph
-    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for part in parts:
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
     used = {node.domain for node in graph.node} | {""}

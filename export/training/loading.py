@@ -67,7 +67,7 @@ class Batches:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return (batch for [batch] in prefetch(map(self._load, self.batches), 4, 1))
+        return (batch for [batch] in prefetch(map(self._load, self.batches), 4))
 
     def _load(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         pixels, labels = self._images.batch(indices)

@@ -104,7 +104,7 @@ class _Run:
         self.source_batches = loading.Batches(self.source, [])
         self.site_batches = loading.Batches(self.site, []) if self.site else None
         self.trainer = RecipeTrainer(
-            model.to(memory_format=torch.channels_last) if pretrained else model,  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last) if pretrained else model,
             self.source_batches,
             self.site_batches,
             RECIPES[settings.recipe],
@@ -117,7 +117,7 @@ class _Run:
             device=str(device),
         )
         self.first_features = self._features()
-        self.best: dict[str, Any] = {"score": math.inf, "epoch": 0, "weights": {}}
+        self.best: dict[str, Any] = {"score": math.inf, "improved": 0, "epoch": 0, "weights": {}}
         identity = (settings, self.source.samples, self.site and self.site.samples, ranks.count())
         self.fingerprint = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()
 
@@ -128,7 +128,7 @@ class _Run:
     def finished(self) -> bool:
         done = len(self.trainer.history)
         patience = self.settings.patience or max(3, self.epochs // 2)
-        return done >= self.epochs or done - max(self.best["epoch"], self.trainer.warmup_epochs) >= patience
+        return done >= self.epochs or done - max(self.best["improved"], self.trainer.warmup_epochs) >= patience
 
     def epoch(self) -> None:
         # Each epoch's randomness depends only on its number, which is what makes resuming exact.
@@ -140,9 +140,14 @@ class _Run:
         row = self.trainer.fit(1)[-1]
         row |= self._scores()
         # Warm-up epochs have not met the site, so the first epoch after them always takes over.
-        if row["score"] < self.best["score"] or number <= self.trainer.warmup_epochs + 1:
+        improved = row["score"] < self.best["score"] or number <= self.trainer.warmup_epochs + 1
+        if improved:
+            self.best |= {"score": row["score"], "improved": number}
+        # Within one standard error of the best score, more training wins.
+        noise = math.sqrt(row["val_acc"] * (1 - row["val_acc"]) / min(len(self.validation), SCORED_IMAGES))
+        if row["score"] <= self.best["score"] + noise:
             weights = {name: value.cpu().clone() for name, value in self.trainer.scored_model().state_dict().items()}
-            self.best = {"score": row["score"], "epoch": number, "weights": weights}
+            self.best |= {"epoch": number, "weights": weights}
         if ranks.rank() == 0:
             site = "" if row["tgt_acc"] is None else f", site {row['tgt_acc']:.1%} (only tracked)"
             log.info(

@@ -100,13 +100,9 @@ class SIDDATrainer:
         self.history: list[dict[str, Any]] = []
 
         self.eta = nn.Parameter(torch.ones(2, device=self.device))
-        self.optimizer = torch.optim.AdamW(
-            [
-                {"params": model.parameters()},
-                {"params": [self.eta], "lr": lr if eta_lr is None else eta_lr, "weight_decay": 0},
-            ],
-            lr=lr,
-            weight_decay=weight_decay,
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=weight_decay)
+        self.optimizer.add_param_group(
+            {"params": [self.eta], "lr": lr if eta_lr is None else eta_lr, "weight_decay": 0}
         )
         self.network: nn.Module = _Network(model)
         if ranks.active():
