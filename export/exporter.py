@@ -82,7 +82,7 @@ def export(
     tensors = job.head_tensors(chosen)
     probe = serialise(surgery.with_site(graph, layout, probe=True)) if layout.adapted else None
     sample = job.frames(job.source[: max(REFERENCE_IMAGES, 2 * len(splits.labels))], "statistics")
-    reference = measure_reference(sample, len(splits.labels), probe, sum(layout.adapted.values()), device.cores())
+    reference = measure_reference(sample, len(splits.labels), probe, list(layout.adapted.values()), device.cores())
     pixels = blobs(preprocessing.size, CHECK_FRAMES)  # Synthetic, so that no source image ships.
     contents = stem.members | {
         members.HEAD: archive.pack(tensors),

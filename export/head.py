@@ -70,6 +70,7 @@ def build_head(classifier: nn.Linear, source: Features, validation: Features) ->
     # The lowest few of a small validation set say little about the tail, so leave it room.
     slack = nearest.std() * 10 / len(nearest) ** 0.5 if len(nearest) > 1 else 1
     head["known_similarity"] = np.array(np.percentile(nearest, UNKNOWN_PERCENTILE) - slack)
+    head["typical_similarity"] = np.array([nearest.mean(), nearest.std() + 1e-4])
     similarity = keys[:1024] @ keys[:1024].T - 2 * np.eye(min(len(keys), 1024))
     head["repeat_similarity"] = np.array(min(1 - REPEAT_DISTANCE * (1 - np.median(similarity.max(1))), 0.9995))
 

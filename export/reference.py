@@ -1,6 +1,6 @@
 """What the source looks like to the site statistics and to the drift signal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,12 +13,13 @@ RANK = 32
 
 
 def measure_reference(
-    frames: Iterable[tuple[Pixels, int]], classes: int, probe: bytes | None, channels: int, threads: int
+    frames: Iterable[tuple[Pixels, int]], classes: int, probe: bytes | None, widths: Sequence[int], threads: int
 ) -> Arrays:
     """Return the looks' variance and, with a probe, the adapted channels' moments.
 
     A class's moments are `moments + class_codes[class] @ class_basis`: low rank, to stay small with many classes.
     """
+    channels = sum(widths)
     session = open_session(probe, threads) if probe else None
     identity = np.stack([np.ones(channels), np.zeros(channels)]).astype(np.float32)
     sums, counts, seen = np.zeros((classes, 2, channels), np.float32), np.zeros((classes, 1, 1)), []
@@ -36,6 +37,7 @@ def measure_reference(
         left, strengths, right = np.linalg.svd(offsets.reshape(classes, -1), full_matrices=False)
         reference |= {
             "moments": moments,
+            "first_channels": np.array(widths[0]),
             "class_codes": (left * strengths)[:, :RANK],
             "class_basis": right[:RANK].reshape(-1, 2, channels) * units,
         }

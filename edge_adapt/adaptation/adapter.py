@@ -23,6 +23,7 @@ from edge_adapt.stem import Stem
 STILL_SAMPLING = 32
 """One in this many frames of a still scene still counts toward drift, so that dusk is noticed."""
 REMEMBERED_MOVES = 3
+REMEMBERED = ("keys", "posteriors", "nearest_prototype")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Adapter(Saved):
             name: np.zeros(
                 (BATCH, *self.learner.memory.columns[name].shape[1:]), self.learner.memory.columns[name].dtype
             )
-            for name in ("x", "keys", "posteriors", "frame")
+            for name in ("x", "frame", *REMEMBERED)
         }
         self._waiting = 0
         adapts = "moments" in shared.reference and shared.tuning.blend > 0
@@ -97,22 +98,22 @@ class Adapter(Saved):
         self.unknown_share += (unknown - self.unknown_share) / 16
         stray = unknown and tuning.skip_unknown
         if not stray or self.unknown_share > 0.5:
-            self._sample(pixels, answer["posteriors"])
+            self._sample(pixels, None if unknown else int(answer["posteriors"].argmax()))
         if stray:
             return flags
         # einsum, unlike matmul, wakes no BLAS threads.
         nearest = np.einsum("nd,d->n", self._pending["keys"][: self._waiting], key).max(initial=-1)
         if max(nearest, answer["nearest_memory"]) >= repeat:
             return [*flags, "repeat"]
-        for name, value in {"x": x, "keys": key, "posteriors": answer["posteriors"], "frame": self.frames}.items():
+        for name, value in {"x": x, "frame": self.frames, **{name: answer[name] for name in REMEMBERED}}.items():
             self._pending[name][self._waiting] = value
         self._waiting += 1
         return flags
 
-    def _sample(self, pixels: Pixels, posterior: np.ndarray) -> None:
+    def _sample(self, pixels: Pixels, label: int | None) -> None:
         statistics, shared = self.statistics, self._shared
         if statistics and shared.worker.has_room(reserve=8) and statistics.wants_probe():
-            shared.worker.submit(lambda: statistics.add(shared.stem.probe(pixels, statistics.site()), posterior))
+            shared.worker.submit(lambda: statistics.add(shared.stem.probe(pixels, statistics.site()), label))
 
     def follow_scene(self) -> list[str]:
         """At the end of a block, react to drift and hand new statistics to the stem. Return the events."""

@@ -16,6 +16,9 @@ POOLED_DRAW = (128, 64)
 STAGED_DRAW = (48, 16)
 EVEN_ENOUGH = (0.5, 0.7)
 """The gradient step fades in as the memory's evenness rises through this range."""
+SHIFTED = (0.1, 0.6)
+"""In deviations of the source images' similarity to their nearest prototype."""
+UNSHIFTED_STRENGTH = 0.3
 
 
 class Outcome(NamedTuple):
@@ -52,7 +55,17 @@ class Learner:
         self._publish()
 
     def _publish(self) -> None:
-        self.tensors = self._head | self._weights | self.memory.tensors(self._tuning.rare_class_caution)
+        self.tensors = self._head | self._weights | self._memory_tensors()
+
+    def _memory_tensors(self) -> Arrays:
+        """Where frames lie as close to the prototypes as source images do, the frozen classifier is hard to beat.
+
+        So site evidence starts weak, and has its full strength once they lie clearly further out.
+        """
+        memory, (typical, deviation) = self.memory, self._head["typical_similarity"]
+        shift = (typical - memory.columns["nearest_prototype"].sum() / max(memory.count, 1)) / deviation
+        strength = float(np.interp(shift, SHIFTED, (UNSHIFTED_STRENGTH, 1))) if self._tuning.scale_by_shift else 1
+        return memory.tensors(self._tuning.rare_class_caution, strength)
 
     def answer(self, x: np.ndarray) -> Arrays:
         count = len(x)
@@ -69,7 +82,7 @@ class Learner:
         return {
             **self._head,
             **self._weights,
-            **self.memory.tensors(self._tuning.rare_class_caution),
+            **self._memory_tensors(),
             "x": self.memory.columns["x"][np.resize(slots, rows)],
             "x_filled": (np.arange(rows) < len(slots)).astype(np.float32),
             "replay": self._head["guard"][replay],

@@ -20,6 +20,7 @@ class Memory:
             "posteriors": np.zeros((slots, classes), np.float32),
             "embeddings": np.zeros((slots, width), np.float32),
             "reliable": np.zeros(slots, np.float32),
+            "nearest_prototype": np.zeros(slots, np.float32),
             "frame": np.zeros(slots, np.int64),
         }
 
@@ -63,17 +64,16 @@ class Memory:
         fractions = shares[shares > 0] / len(shares)
         return float((np.exp(-(fractions * np.log(fractions)).sum()) - 1) / (len(shares) - 1))
 
-    def tensors(self, cautious: bool) -> Arrays:
+    def tensors(self, cautious: bool, strength: float) -> Arrays:
         """What the head's maths reads of the memory."""
         shares = self.shares()
         frames = shares * (self.count / len(shares))
         known = frames / (frames + KNOWN_FRAMES)
         trust = {"head_trust": np.minimum(shares, 1) ** 2, "vote_trust": known * np.minimum(2 * shares, 1)}
+        if not cautious:
+            trust = dict.fromkeys(trust, np.full(len(shares), self.count > 0))
         return {
-            **{
-                name: (value if cautious else value * 0 + (self.count > 0)).astype(np.float32)
-                for name, value in trust.items()
-            },
+            **{name: (strength * value).astype(np.float32) for name, value in trust.items()},
             **{f"memory_{name}": self.columns[name] for name in ("keys", "posteriors", "embeddings", "reliable")},
             "memory_filled": (np.arange(self.slots) < self.count).astype(np.float32),
         }

@@ -15,6 +15,10 @@ FIRST_FRAMES = 32
 SETTLED = 1024
 REFRESH = 4096
 WINDOW = 128
+GROSS_CONTRAST = (0.5, 0.8)
+"""The range of the log of the first layer's contrast ratio over which its full correction fades in."""
+SAMPLING_NOISE = 0.05
+"""So much of a log ratio of deviations is taken for chance, and left alone."""
 EPSILON = 1e-5
 
 
@@ -50,30 +54,37 @@ class SiteStatistics(Saved):
         """Sample as halfway through a new scene's first frames, with all that is known counting as that half."""
         self.age, self.due, self.probes = FIRST_FRAMES // 2, FIRST_FRAMES, min(self.probes, FIRST_FRAMES // 2)
 
-    def add(self, moments: np.ndarray, posterior: np.ndarray) -> None:
+    def add(self, moments: np.ndarray, label: int | None) -> None:
+        """Take in one frame's moments. Without a `label`, it could be of any class."""
         if not np.isfinite(moments).all():
             return
         # Later probes weigh more: the earlier layers' corrections were still moving under the first ones.
         self.probes = min(self.probes + 1, WINDOW)
         rate = 2 / (self.probes + 1)
         self.moments = self.moments + rate * (moments - self.moments)
-        shares = (1 - rate) * self.shares
-        shares[posterior.argmax()] += rate
-        self.shares = shares
+        classes = np.arange(len(self.shares))
+        seen = np.full(len(classes), 1 / len(classes)) if label is None else classes == label
+        self.shares = (self.shares + rate * (seen - self.shares)).astype(np.float32)
 
     def site(self) -> np.ndarray:
         """The (2, channels) scale and shift. Before any probe they are 1 and 0."""
-        source, blend = self._reference["moments"], self._tuning.blend * self.probes / (self.probes + 4)
-        expected = source
-        if self._tuning.class_correction and self.probes:
+        source, tuning = self._reference["moments"], self._tuning
+        expected, variety = source, 1.0
+        if tuning.class_correction and self.probes:
             code = np.einsum("c,cr->r", self.shares, self._reference["class_codes"])
             expected = source + np.einsum("r,rmn->mn", code, self._reference["class_basis"])
-            chance = 1 / len(self.shares)
-            blend *= 1 - 0.55 * (self.shares.max() - chance) / (1 - chance)
-        variance = np.maximum(_variance(expected), 0.1 * _variance(source))
-        scale = np.clip((variance / _variance(self.moments)) ** (blend / 2), 0.25, 4)
-        shift = expected[0] - scale * (expected[0] + blend * (self.moments[0] - expected[0]))
-        return np.stack([scale, shift]).astype(np.float32)
+            variety = (1 - self.shares.max()) / (1 - 1 / len(self.shares))
+        log_ratio = np.log(np.maximum(_variance(expected), 0.1 * _variance(source)) / _variance(self.moments)) / 2
+        # Means carry the class more than variances do, so they are left alone where one class dominates.
+        blend = np.array([[0.85 * variety**2], [0.7 + 0.3 * variety]]) * tuning.blend * self.probes / (self.probes + 4)
+        blend = blend.repeat(len(log_ratio), 1)
+        # Darkness and haze scale the whole picture. Where that is gross, the first layer undoes all of it.
+        first = slice(int(self._reference["first_channels"]))
+        gross = np.interp(abs(np.median(log_ratio[first])), GROSS_CONTRAST, (0, 1)) * tuning.exposure
+        blend[:, first] += (1 - blend[:, first]) * gross * self.probes / (self.probes + 1)
+        log_ratio -= np.clip(log_ratio, -SAMPLING_NOISE, SAMPLING_NOISE)
+        scale, mean = np.clip(np.exp(blend[1] * log_ratio), 0.25, 8), self.moments[0]
+        return np.stack([scale, mean + blend[0] * (expected[0] - mean) - scale * mean]).astype(np.float32)
 
 
 def _variance(moments: np.ndarray) -> np.ndarray:

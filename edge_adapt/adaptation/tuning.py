@@ -11,6 +11,8 @@ class Tuning:
     """How far the stem's statistics move from the source's toward the site's."""
     class_correction: bool = True
     """Compare the site with source images of the same classes, and blend less when one class dominates."""
+    exposure: bool = True
+    """Undo a gross change of contrast fully, in the first layer."""
     vote_weight: float = 1.4
     detail_weight: float = 0.55
     """Weight of an earlier stage's features beside the pooled ones."""
@@ -21,6 +23,8 @@ class Tuning:
     replay_weight: float = 0.2
     rare_class_caution: bool = True
     """Let site evidence overrule a class only as far as the memory knows that class."""
+    scale_by_shift: bool = True
+    """Weaken the vote and the head where the site looks like the source."""
     skip_repeats: bool = True
     skip_unknown: bool = True
     follow_drift: bool = True
