@@ -63,7 +63,9 @@ class Stem:
 
     def probe(self, pixels: Pixels, site: np.ndarray) -> np.ndarray:
         """Return the mean and mean square of each adapted channel before its own correction: (2, channels)."""
-        self._probe = probe = self._probe or sessions.open_session(self._bundle.read(members.PROBE), self._probe_threads)
+        self._probe = probe = self._probe or sessions.open_session(
+            self._bundle.read(members.PROBE), self._probe_threads
+        )
         return probe.run(None, {"pixels": pixels[None], "site": site})[0][:, 0]
 
     def check(self, frames: int | None = None, pin: bool = True) -> float:

@@ -39,8 +39,12 @@ def night(pixels: Pixels, strength: float, rng: np.random.Generator) -> Pixels:
     return dark(_clipped(pixels * np.float32(1 - strength) + grey * np.float32(strength)), 0.8 * strength, rng)
 
 
-def jitter(pixels: Pixels, strength: float, rng: np.random.Generator) -> Pixels:
-    """The next frame of a still scene: moved by up to 1% and with fresh sensor noise."""
+def shake(pixels: Pixels, strength: float, rng: np.random.Generator) -> Pixels:
+    """Moved by up to 1% of the side."""
     reach = round(strength * len(pixels) / 100)
-    moved = np.roll(pixels, tuple(rng.integers(-reach, reach + 1, 2)), axis=(0, 1))
-    return noise(moved, 0.08 * strength, rng)
+    return np.roll(pixels, tuple(rng.integers(-reach, reach + 1, 2)), axis=(0, 1))
+
+
+def jitter(pixels: Pixels, strength: float, rng: np.random.Generator) -> Pixels:
+    """The next frame of a still scene: moved a little, with fresh sensor noise."""
+    return noise(shake(pixels, strength, rng), 0.08 * strength, rng)

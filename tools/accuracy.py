@@ -42,6 +42,7 @@ class Bench:
     images: Path
     engine: str
     device: str
+    seeds: int
 
 
 class Job(NamedTuple):
@@ -69,7 +70,7 @@ def prepare(case: cases.Case, args: argparse.Namespace, scratch: Path) -> Bench:
     for shot, sample in zip(shots[len(site) :], home, strict=False):
         domains[sample.path.parent.parent].append(shot)
     pools = streams.Pools(shots[: len(site)], list(domains.values()), shots[len(site) + len(home) :])
-    return Bench(case, pools, path, args.engine, args.device)
+    return Bench(case, pools, path, args.engine, args.device, args.seeds)
 
 
 @functools.cache
@@ -97,10 +98,13 @@ def _answer(job: Job, stream: streams.Stream) -> contenders.Answers:
 
 def run(job: Job) -> list[Row]:
     rng = np.random.default_rng([job.seed, zlib.crc32(job.bench.case.name.encode())])
+    variants = list(enumerate(streams.KINDS[job.kind](job.bench.pools, rng)))
+    if len(variants) > 1:  # The seeds share out the dominant classes.
+        variants = variants[job.seed :: job.bench.seeds]
     return [
         {"case": job.bench.case.name, "stream": job.kind, "seed": job.seed, "variant": variant, "method": job.method}
         | {"step": job.step, **score(stream, _answer(job, stream))}
-        for variant, stream in enumerate(streams.KINDS[job.kind](job.bench.pools, rng))
+        for variant, stream in variants
     ]
 
 
@@ -154,7 +158,7 @@ def tables(rows: list[Row]) -> list[list[Row]]:
     """Accuracy by method, then for `adapac`: its change from frozen, its shuffled figures, and the long run."""
     kinds, methods, names = (list(dict.fromkeys(row[key] for row in rows)) for key in ("stream", "method", "case"))
     overall, per_class, changes, shuffled, long = [], [], [], [], []
-    for kind in kinds:
+    for kind in (kind for kind in kinds if kind != "long"):
         groups = {method: select(rows, stream=kind, method=method) for method in methods}
         overall.append({"accuracy": kind} | {method: mean(group, "accuracy") for method, group in groups.items()})
         per_class.append({"mean per class": kind} | {method: mean(g, "per_class") for method, g in groups.items()})
@@ -198,7 +202,7 @@ def main() -> None:
     parser.add_argument("--unknown", type=Path, metavar="FOLDER", help="images of no known class")
     parser.add_argument("--streams", nargs="+", choices=streams.KINDS, default=list(streams.KINDS))
     parser.add_argument("--methods", nargs="+", choices=[*contenders.METHODS, "ablations"], default=["adapac"])
-    parser.add_argument("--seeds", type=int, default=3, help="the long stream has one")
+    parser.add_argument("--seeds", type=int, default=3, help="the long stream has one, and runs only adapac")
     parser.add_argument("--engine", choices=("onnx", "torch"), default="onnx")
     parser.add_argument("--device", default="cpu", help="for the PyTorch baselines and split heads")
     parser.add_argument("--jobs", type=int, default=device.cores())
@@ -221,6 +225,7 @@ def main() -> None:
             for method in ("frozen", *methods)
             for kind in kinds
             for bench in benches
+            if kind != "long" or method == "adapac"
             for seed in range(1 if kind == "long" else args.seeds)
         ]
         rows = run_all(pool, jobs, "streams")
@@ -228,7 +233,8 @@ def main() -> None:
     reporting.publish(
         args.out, "accuracy", [*results, [{"tuned step size of": m, "is": str(s)} for m, s in steps.items()]], rows
     )
-    plot(results[0], args.out / "accuracy.png")
+    if results[0]:
+        plot(results[0], args.out / "accuracy.png")
 
 
 if __name__ == "__main__":

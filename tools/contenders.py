@@ -70,7 +70,7 @@ def answer(case: Case, method: str, step: float | None, frames: Iterator[Pixels]
         threads=1,
         tuning=tuning,
     ) as runtime:
-        predictions = [runtime.predict(frame) for frame in frames] if not staged else list(runtime.stream(frames))
+        predictions = list(runtime.stream(frames))
         labels = {label: index for index, label in enumerate(runtime.labels)}
         answered = [prediction for prediction in predictions if isinstance(prediction, Prediction)]
         rollbacks = sum(status.rollbacks for status in runtime.status().values())

@@ -10,7 +10,7 @@ import numpy as np
 from edge_adapt.images import Pixels
 from edge_adapt_export import faults
 
-LENGTH = 1500
+LENGTH = 1200
 SKEWED_LENGTH = 1000
 MOST_DOMINANT_CLASSES = 7
 UNSCORED = -1
@@ -71,7 +71,7 @@ def skewed(pools: Pools, rng: np.random.Generator, share: float) -> list[Stream]
     """One stream for each dominant class. The other classes share the rest evenly."""
     groups, streams = _classes(pools, rng), []
     rare = round(SKEWED_LENGTH * (1 - share))
-    for dominant in groups[:MOST_DOMINANT_CLASSES]:
+    for dominant in sorted(groups, key=lambda group: group[0].label)[:MOST_DOMINANT_CLASSES]:
         others = [draw(group, rng, rare // (len(groups) - 1) + 1) for group in groups if group is not dominant]
         few = [shot for turn in zip(*others, strict=True) for shot in turn][:rare]
         streams.append(draw(draw(dominant, rng, SKEWED_LENGTH - rare) + few, rng))
@@ -81,11 +81,11 @@ def skewed(pools: Pools, rng: np.random.Generator, share: float) -> list[Stream]
 def one_rare(pools: Pools, rng: np.random.Generator) -> list[Stream]:
     """Every class is common but one, which is 1% of the frames."""
     rare, *common = _classes(pools, rng)
-    return [draw(draw([shot for group in common for shot in group], rng, LENGTH - 15) + draw(rare, rng, 15), rng)]
+    return [draw(draw([shot for group in common for shot in group], rng, LENGTH - 12) + draw(rare, rng, 12), rng)]
 
 
 def bursts(pools: Pools, rng: np.random.Generator) -> list[Stream]:
-    return [[shot._replace(fault=faults.jitter) for shot in draw(pools.site, rng, 200) for _ in range(16)]]
+    return [[shot._replace(fault=faults.jitter) for shot in draw(pools.site, rng, 150) for _ in range(16)]]
 
 
 def faulty(pools: Pools, rng: np.random.Generator, fault: faults.Fault, gradual: bool) -> list[Stream]:
@@ -116,8 +116,8 @@ def days_and_nights(pools: Pools, rng: np.random.Generator) -> list[Stream]:
 
 
 def long(pools: Pools, rng: np.random.Generator) -> list[Stream]:
-    """100,000 frames. Each is jittered, and the tenths hold the same images, so they can be compared."""
-    tenth = [shot._replace(fault=faults.jitter) for shot in draw(pools.site, rng, 10_000)]
+    """100,000 frames. Each is moved a little, and the tenths hold the same images, so they can be compared."""
+    tenth = [shot._replace(fault=faults.shake) for shot in draw(pools.site, rng, 10_000)]
     return [[shot for _ in range(10) for shot in draw(tenth, rng)]]
 
 

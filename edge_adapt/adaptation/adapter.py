@@ -22,6 +22,7 @@ from edge_adapt.stem import Stem
 
 STILL_SAMPLING = 32
 """One in this many frames of a still scene still counts toward drift, so that dusk is noticed."""
+MIX_FRAMES = 256
 REMEMBERED_MOVES = 3
 REMEMBERED = ("keys", "posteriors", "nearest_prototype")
 
@@ -40,7 +41,7 @@ class Shared:
 
 
 class Adapter(Saved):
-    SAVED = ("frames", "checksum", "last_key", "still", "unknown_share", "moves")
+    SAVED = ("frames", "checksum", "last_key", "still", "unknown_share", "class_mix", "moves")
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
@@ -49,6 +50,8 @@ class Adapter(Saved):
         self.last_key = np.zeros(len(shared.head["centre"]), np.float32)
         self.still = 0
         self.unknown_share = 0.0
+        self.class_mix = np.zeros(len(shared.head["classifier"]))
+        """Decaying counts of recent labels. They outlast a change of scene."""
         self.moves = np.zeros(REMEMBERED_MOVES, np.int64)
         """The frames at which the scene last moved. Nothing from before the first is remembered."""
         self.scene = Scene(shared.reference["look_variance"])
@@ -98,7 +101,7 @@ class Adapter(Saved):
         self.unknown_share += (unknown - self.unknown_share) / 16
         stray = unknown and tuning.skip_unknown
         if not stray or self.unknown_share > 0.5:
-            self._sample(pixels, None if unknown else int(answer["posteriors"].argmax()))
+            self._sample(pixels, self._likely_classes(answer))
         if stray:
             return flags
         # einsum, unlike matmul, wakes no BLAS threads.
@@ -110,10 +113,23 @@ class Adapter(Saved):
         self._waiting += 1
         return flags
 
-    def _sample(self, pixels: Pixels, label: int | None) -> None:
+    def _likely_classes(self, answer: Arrays) -> np.ndarray:
+        """A frame's class as the statistics should take it: its label, or else this camera's usual mix.
+
+        A gross fault can push every frame into one class, but it leaves them far from that class's prototypes.
+        """
+        label = np.arange(len(self.class_mix)) == answer["posteriors"].argmax()
+        typical, deviation = self.learner.tensors["typical_similarity"]
+        if answer["nearest_prototype"] >= typical - 2 * deviation:
+            self.class_mix += label - self.class_mix / MIX_FRAMES
+        elif (seen := self.class_mix.sum()) >= MIX_FRAMES / 4:
+            return self.class_mix / seen
+        return label
+
+    def _sample(self, pixels: Pixels, classes: np.ndarray) -> None:
         statistics, shared = self.statistics, self._shared
         if statistics and shared.worker.has_room(reserve=8) and statistics.wants_probe():
-            shared.worker.submit(lambda: statistics.add(shared.stem.probe(pixels, statistics.site()), label))
+            shared.worker.submit(lambda: statistics.add(shared.stem.probe(pixels, statistics.site()), classes))
 
     def follow_scene(self) -> list[str]:
         """At the end of a block, react to drift and hand new statistics to the stem. Return the events."""

@@ -54,17 +54,15 @@ class SiteStatistics(Saved):
         """Sample as halfway through a new scene's first frames, with all that is known counting as that half."""
         self.age, self.due, self.probes = FIRST_FRAMES // 2, FIRST_FRAMES, min(self.probes, FIRST_FRAMES // 2)
 
-    def add(self, moments: np.ndarray, label: int | None) -> None:
-        """Take in one frame's moments. Without a `label`, it could be of any class."""
+    def add(self, moments: np.ndarray, classes: np.ndarray) -> None:
+        """Take in one frame's moments. `classes` is its probability of being of each."""
         if not np.isfinite(moments).all():
             return
         # Later probes weigh more: the earlier layers' corrections were still moving under the first ones.
         self.probes = min(self.probes + 1, WINDOW)
         rate = 2 / (self.probes + 1)
         self.moments = self.moments + rate * (moments - self.moments)
-        classes = np.arange(len(self.shares))
-        seen = np.full(len(classes), 1 / len(classes)) if label is None else classes == label
-        self.shares = (self.shares + rate * (seen - self.shares)).astype(np.float32)
+        self.shares = (self.shares + rate * (classes - self.shares)).astype(np.float32)
 
     def site(self) -> np.ndarray:
         """The (2, channels) scale and shift. Before any probe they are 1 and 0."""
