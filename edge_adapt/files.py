@@ -59,9 +59,12 @@ def images_in(folder: Path) -> list[Path]:
 def read_text(path: Path) -> str:
     """Read a text file that a user wrote: UTF-8, with or without a byte-order mark."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise EdgeAdaptError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" not in text:
+            return text
+    except UnicodeDecodeError:
+        pass
+    raise EdgeAdaptError(f"{path} is not UTF-8 text: save it again as UTF-8")
 
 
 def listed_path(text: str, listing: Path) -> Path:

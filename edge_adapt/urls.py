@@ -3,10 +3,8 @@
 import re
 from urllib.parse import quote, unquote
 
-# The last @ ends the credentials, unless what precedes it reads as host:port/path.
-_CREDENTIALS = re.compile(
-    r"([a-z][a-z0-9+]*://)(?![^/@]*:\d+/[^\s]*@[^\s:/.]*(?:\.\w+)?$)([^\s:/]*):(.*)@", re.IGNORECASE
-)
+# The last @ ends the credentials. One in a path after host:port must therefore be written %40.
+_CREDENTIALS = re.compile(r"([a-z][a-z0-9+]*://)([^\s:/]*)(?::(.*))?@", re.IGNORECASE)
 _SECRET_FIELD = re.compile(r"((?:pass|pwd|pas\b|token|secret|key|auth|sig)[a-z_]*=)[^&\s]*", re.IGNORECASE)
 
 
@@ -16,7 +14,13 @@ def is_url(text: str) -> bool:
 
 def escaped(url: str) -> str:
     """The URL with its user name and password percent-encoded, whether or not they already were."""
-    return _CREDENTIALS.sub(lambda m: f"{m[1]}{quote(unquote(m[2]), safe='')}:{quote(unquote(m[3]), safe='')}@", url, 1)
+
+    def encode(match: re.Match[str]) -> str:
+        return (
+            match[1] + ":".join(quote(unquote(part), safe="") for part in match.groups()[1:] if part is not None) + "@"
+        )
+
+    return _CREDENTIALS.sub(encode, url, 1)
 
 
 def redacted(text: str) -> str:
