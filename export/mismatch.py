@@ -42,13 +42,15 @@ def check_labels(names: list[str], truth: np.ndarray, predicted: np.ndarray) -> 
 def check_preprocessing(given: Preprocessing, correct: Callable[[Preprocessing], np.ndarray]) -> None:
     """Refuse when a usual normalisation or size is clearly better. `correct` marks each of some images."""
     ours = correct(given)
+    if ours.mean() >= 0.9:
+        return
     others = [dataclasses.replace(given, mean=mean, std=std) for mean, std in USUAL_NORMALISATIONS]
-    for other in [*others, dataclasses.replace(given, size=Preprocessing.size)] if ours.mean() < 0.9 else []:
-        theirs = ours if other == given else correct(other)
-        gain, differing = int(theirs.sum()) - int(ours.sum()), (theirs != ours).sum()
-        if gain > max(0.08 * len(ours), 2.5 * differing**0.5):
-            mean, std = (",".join(map(str, values)) for values in (other.mean, other.std))
-            raise EdgeAdaptError(
-                f"validation accuracy is {ours.mean():.0%} with this preprocessing and {theirs.mean():.0%} with"
-                f" --size {other.size} --mean {mean} --std {std}: give the settings used in training"
-            )
+    others.append(dataclasses.replace(given, size=Preprocessing.size))
+    best, theirs = max(((other, correct(other)) for other in others if other != given), key=lambda pair: pair[1].sum())
+    gain, differing = int(theirs.sum()) - int(ours.sum()), (theirs != ours).sum()
+    if gain > max(0.08 * len(ours), 2.5 * differing**0.5):
+        mean, std = (",".join(map(str, values)) for values in (best.mean, best.std))
+        raise EdgeAdaptError(
+            f"validation accuracy is {ours.mean():.0%} with this preprocessing and {theirs.mean():.0%} with"
+            f" --size {best.size} --mean {mean} --std {std}: give the settings used in training"
+        )

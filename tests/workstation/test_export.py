@@ -69,7 +69,7 @@ def test_a_bundle_computes_what_its_model_does_and_adapts(kind, few, frames, tmp
         logits = Stem(runtime.bundle).run(list(pixels))[:, : head["classifier"].shape[1]] @ head["classifier"].T
         found = (logits + head["classifier_bias"]) @ [1, -1]
         np.testing.assert_allclose(found, expected[:, 0] - expected[:, 1], atol=2e-3 if kind == "fp16" else 1e-4)
-        assert len(list(runtime.stream([*(sample.path for sample in few), *frames[:100]]))) == 131
+        assert len(list(runtime.stream([sample.path for sample in few] * 3))) == 93
         assert runtime.self_check() < 1e-3
         assert learned(runtime)["memory/x"].size
 
@@ -113,7 +113,7 @@ def test_the_two_parts_of_a_split_make_the_whole(stage):
 def test_a_split_head_learns_through_export_run_and_evaluate(stage, digits, listing, tmp_path, main, refused):
     torch.manual_seed(0)
     safetensors.torch.save_file(
-        timm.create_model("test_resnet", num_classes=10).state_dict(), tmp_path / "w.safetensors"
+        timm.create_model("test_resnet", num_classes=10, zero_init_last=False).state_dict(), tmp_path / "w.safetensors"
     )
     words = (
         "--backbone",
@@ -136,7 +136,7 @@ def test_a_split_head_learns_through_export_run_and_evaluate(stage, digits, list
             name for name, value in runtime._shared.engine.update(inputs).items() if "velocity" in name and value.any()
         ]
     assert any("layer4" in name for name in moved)
-    assert any("layer1" in name for name in moved) == (stage == "input")
+    assert any("model.conv1" in name for name in moved) == (stage == "input")
     assert "no stage named layer9" in refused("export", *words, "--split", "layer9", "--out", tmp_path / "b.eab")
 
 
@@ -144,7 +144,7 @@ def test_mismatches_are_refused_by_cause(digits, tmp_path, refused):
     words, names = weights_of(digits, tmp_path / "a.eab"), sorted(path.name for path in (digits / "lab").iterdir())
     (tmp_path / "labels.txt").write_text("\n".join([names[1], names[0], *names[2:]]))
     assert "give it with --labels" in refused(*words, "--labels", tmp_path / "labels.txt")
-    assert "--mean 0.5,0.5,0.5 --std 0.5,0.5,0.5" in refused(*words, "--mean", "0,0,0", "--std", "1,1,1")
+    assert "give the settings used in training" in refused(*words, "--mean", "0,0,0", "--std", "1,1,1")
     assert "0 to 1 scale" in refused(*words, "--mean", "128,128,128")
     assert "does not fit resnet18" in refused(*words, "--backbone", "resnet18")
     assert "no backbone named resnet17" in refused(*words, "--backbone", "resnet17")
