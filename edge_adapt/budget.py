@@ -109,9 +109,8 @@ def _engine_bytes(name: str, bundle: Bundle, head: Arrays) -> int:
 
 def _stem_bytes(bundle: Bundle, batch: int) -> int:
     manifest = bundle.manifest
-    activation = manifest.activation_bytes // (4 if manifest.precision == "int8" else 1)
     probe = 2 * bundle.sizes.get(members.PROBE, 0) + 3 * manifest.activation_bytes
-    return int(10 * MIB + 3 * bundle.sizes[members.STEM] + probe + 3 * batch * activation)
+    return int(10 * MIB + 3 * bundle.sizes[members.STEM] + probe + 3 * manifest.stem_block(batch))
 
 
 def _source_bytes(bundle: Bundle, head: Arrays, slots: int, queue: int) -> int:

@@ -1,6 +1,5 @@
 """What this device has and is using: cores, memory, temperature and power."""
 
-import ctypes
 import math
 import os
 import platform
@@ -62,12 +61,6 @@ def peak_rss_mib() -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MIB
-
-
-def release_free_memory() -> None:
-    """Hand freed memory back to the system. glibc would keep it, scattered where large blocks cannot reuse it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def available_mib() -> float:

@@ -118,6 +118,8 @@ class Runtime:
             self._worker = Worker(background=live)
             resources.callback(self._worker.close)
             self._stem = Stem(self.bundle, provider, self.threads, self.plan.stem_batch, 1 if live else self.threads)
+            if method != "none" and members.PROBE in self.bundle.sizes:
+                self._stem.load_probe()  # Now, so that it stalls no answer and meets no other peak of memory.
             self._stem.check(frames=1, pin=self._pins(None))
             runner = open_engine(self.plan.engine, self.bundle, self.threads, head_device)
             tuning, slots = tuning or Tuning(), NEIGHBOURS if method == "none" else self.plan.slots

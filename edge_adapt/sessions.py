@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from edge_adapt import device
+from edge_adapt import heap
 from edge_adapt.errors import EdgeAdaptError
 
 try:
@@ -78,7 +78,7 @@ def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None 
     # In the graph's own order, the probe frees each activation before it makes the next.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_reuse = False
-    device.release_free_memory()  # Loading holds the weights three times over, which sets the process's peak.
+    heap.release()  # Loading holds the weights three times over, which sets the process's peak.
     try:
         session = Session(graph, options, providers=providers)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
@@ -90,5 +90,5 @@ def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None 
     session.disable_fallback()
     session._model_bytes = None
     del graph
-    device.release_free_memory()
+    heap.release()
     return session

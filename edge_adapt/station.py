@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from edge_adapt import device
+from edge_adapt import device, heap
 from edge_adapt.budget import parse_size
 from edge_adapt.config import Config
 from edge_adapt.errors import require
@@ -58,6 +58,8 @@ class Station(contextlib.ExitStack):
             self.pipeline = Pipeline(self.runtime, self.sources, self.record)
             self._outputs = self._open_outputs(config, endless, sinks)
             self.push(opened.pop_all())
+        if not (manifest := self.runtime.bundle.manifest).split:
+            heap.keep_only(max(2 * device.MIB, manifest.stem_block(self.runtime.plan.stem_batch) * 5 // 4))
         chosen = self.runtime.describe()
         log.info("bundle %(bundle)s: %(precision)s stem on %(provider)s, %(engine)s engine, %(method)s", chosen)
         self._started = time.perf_counter()

@@ -61,12 +61,13 @@ class Stem:
         view = memoryview(graph)
         return b"".join([view[: self._offset], site.astype("<f4").tobytes(), view[self._offset + site.nbytes :]])
 
+    def load_probe(self) -> sessions.Session:
+        self._probe = self._probe or sessions.open_session(self._bundle.read(members.PROBE), self._probe_threads)
+        return self._probe
+
     def probe(self, pixels: Pixels, site: np.ndarray) -> np.ndarray:
         """Return the mean and mean square of each adapted channel before its own correction: (2, channels)."""
-        self._probe = probe = self._probe or sessions.open_session(
-            self._bundle.read(members.PROBE), self._probe_threads
-        )
-        return probe.run(None, {"pixels": pixels[None], "site": site})[0][:, 0]
+        return self.load_probe().run(None, {"pixels": pixels[None], "site": site})[0][:, 0]
 
     def check(self, frames: int | None = None, pin: bool = True) -> float:
         """Replay the bundle's stored inputs. Return the worst relative error, or refuse if it is too large."""

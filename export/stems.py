@@ -109,4 +109,6 @@ def _candidates(
         yield Candidate("fp16", model, layout)
         return
     for clip, float_layers in INT8_RECIPES:
-        yield Candidate("int8", convert.to_int8(model, calibration, clip, float_layers), layout)
+        yield Candidate(
+            "int8", convert.to_int8(surgery.fold_first_stride(model), calibration, clip, float_layers), layout
+        )

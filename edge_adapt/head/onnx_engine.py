@@ -1,7 +1,5 @@
 """The head without PyTorch: the graphs that the exporter traced from `maths`."""
 
-import functools
-
 from edge_adapt import bundle as members
 from edge_adapt.archive import Arrays
 from edge_adapt.bundle import Bundle
@@ -24,11 +22,7 @@ class OnnxEngine:
 
     def __init__(self, bundle: Bundle) -> None:
         self._answer = _Graph(bundle.read(members.ANSWER))
-        self._update_graph = bundle.read(members.UPDATE)
-
-    @functools.cached_property
-    def _update(self) -> _Graph:
-        return _Graph(self._update_graph)
+        self._update = _Graph(bundle.read(members.UPDATE))
 
     def answer(self, tensors: Arrays) -> Arrays:
         return self._answer(tensors)

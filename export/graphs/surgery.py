@@ -121,6 +121,54 @@ def prepare(model: ModelProto, layout: Layout) -> ModelProto:
     return edit.finish(edit.op("Concat", pooled, detail, output=features, axis=1), ["batch", "width"])
 
 
+def fold_first_stride(model: ModelProto) -> ModelProto:
+    """Rewrite a first convolution of stride 2 over 3 channels as one of stride 1 over 2 x 2 blocks of 12.
+
+    The sums are the same. ONNX Runtime's fast int8 kernels need channels in fours, so ResNet-18 gains a tenth.
+    """
+    edit, size = _Editor(model, "blocks"), model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
+    readers = {name: [node for node in edit.old if name in node.input] for node in edit.old for name in node.output}
+    # `Normalise` ends with the first Transpose. What precedes it treats every pixel alike.
+    planes = next((node for node in edit.old if node.op_type == "Transpose"), None)
+    if planes is None or size % 2 or [node.op_type for node in readers[planes.output[0]]] != ["Conv"]:
+        return model
+    [conv] = readers[planes.output[0]]
+    settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in conv.attribute}
+    weight = next((numpy_helper.to_array(t) for t in model.graph.initializer if t.name == conv.input[1]), np.empty(0))
+    usual = (settings.get("strides"), settings.get("dilations", [1, 1]), settings.get("auto_pad", b"NOTSET"))
+    pads = set(settings.get("pads", [0]))
+    if usual != ([2, 2], [1, 1], b"NOTSET") or weight.shape[1:] != (3, *weight.shape[-1:] * 2) or len(pads) > 1:
+        return model
+
+    pad, kernel = pads.pop(), weight.shape[-1]
+    before, taps = (pad + 1) // 2, (kernel + pad % 2 + 1) // 2
+    after = (size + 2 * pad - kernel) // 2 + taps - size // 2 - before
+    if after < 0:
+        return model
+    weight = np.pad(weight, [(0, 0), (0, 0), *[(pad % 2, 2 * taps - kernel - pad % 2)] * 2])
+    weight = weight.reshape(-1, 3, taps, 2, taps, 2).transpose(0, 3, 5, 1, 2, 4).reshape(-1, 12, taps, taps)
+    conv.CopyFrom(
+        helper.make_node(
+            "Conv",
+            [conv.input[0], edit.constant(weight), *conv.input[2:]],
+            conv.output,
+            conv.name,
+            pads=[before, before, after, after],
+        )
+    )
+
+    def reshaped(name: str, *shape: int) -> str:
+        return edit.op("Reshape", name, edit.constant([-1, *shape], np.int64))
+
+    blocks = reshaped(edit.op("Transpose", reshaped("pixels", 2, size // 2, 6), perm=[0, 2, 1, 3]), size, size, 3)
+    for node in edit.old:
+        node.input[:] = [blocks if name == "pixels" else name for name in node.input]
+        if node is planes:
+            node.input[0] = reshaped(node.input[0], size // 2, size // 2, 12)
+        edit.new.append(node)
+    return edit.finish("features")
+
+
 def with_site(model: ModelProto, layout: Layout, probe: bool = False) -> ModelProto:
     """Apply `site[0] * y + site[1]` to each adapted convolution's output y, with `site` as an input.
 

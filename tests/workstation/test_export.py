@@ -17,10 +17,12 @@ from edge_adapt import EdgeAdaptError, Runtime
 from edge_adapt.bundle import REFERENCE, Bundle
 from edge_adapt.datasets import read_dataset
 from edge_adapt.head import stages
+from edge_adapt.sessions import open_session
 from edge_adapt.stem import Stem
 from edge_adapt.synthetic import blobs
 from edge_adapt_export import Preprocessing, backbones, export, export_run, stems
-from edge_adapt_export.graphs.tracing import Normalise
+from edge_adapt_export.graphs.surgery import fold_first_stride
+from edge_adapt_export.graphs.tracing import Normalise, serialise, trace_stem
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +85,14 @@ def test_site_statistics_mean_the_same_as_an_input_as_a_constant_and_in_float(bu
     np.testing.assert_allclose(int8.run(frames[:8], site, pin=False), pinned, atol=1e-5)
     np.testing.assert_allclose(exact.run(frames[:8], site, pin=False), expected, atol=1e-3)
     assert np.linalg.norm(pinned - expected) < 0.25 * np.linalg.norm(exact.run(frames[:8]) - expected)
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(7, 3), (3, 1), (3, 0), (5, 2), (2, 0), (4, 1)])
+def test_folding_the_first_stride_changes_no_output(kernel, padding):
+    graph = trace_stem(torch.nn.Conv2d(3, 4, kernel, 2, padding), Preprocessing(12))
+    folded, inputs = fold_first_stride(graph), {"pixels": blobs(12, 3)}
+    assert folded is not graph
+    np.testing.assert_allclose(*(open_session(serialise(g)).run(None, inputs)[0] for g in (folded, graph)), atol=1e-5)
 
 
 def test_graphs_suit_old_runtimes_and_any_processor_and_name_no_path(bundle):
