@@ -18,7 +18,7 @@ from edge_adapt.images import MAX_PIXELS
 
 MEMORY_BYTES = 128 * MIB
 """The most that one source's remembered stem outputs may take, however large each is."""
-SIZES = ((2, 16, 1024), (1, 8, 1024), (1, 4, 768), (1, 2, 512), (1, 2, 256))
+SIZES = ((4, 16, 1024), (2, 8, 1024), (1, 4, 768), (1, 2, 512), (1, 2, 256))
 """Stem batch, queue length and memory slots, from the default down to the least that adapts well."""
 LEAST_PIXELS = 1920 * 1080
 BYTES_PER_PIXEL = 8
@@ -95,7 +95,7 @@ def _engines(asked: str, pooled: bool) -> list[str]:
 
 
 def _engine_bytes(name: str, bundle: Bundle, head: Arrays) -> int:
-    working = 14 * MIB + 2 * bundle.sizes[members.HEAD]
+    working = 10 * MIB + 2 * bundle.sizes[members.HEAD]
     if not is_pooled(head):
         working += 300 * MIB + 4 * bundle.sizes[members.HEAD] + 12 * BATCH * bundle.manifest.activation_bytes
     if name == "onnx":
@@ -109,8 +109,9 @@ def _engine_bytes(name: str, bundle: Bundle, head: Arrays) -> int:
 
 def _stem_bytes(bundle: Bundle, batch: int) -> int:
     manifest = bundle.manifest
+    activation = manifest.activation_bytes // (4 if manifest.precision == "int8" else 1)
     probe = 2 * bundle.sizes.get(members.PROBE, 0) + 3 * manifest.activation_bytes
-    return int(10 * MIB + 3 * bundle.sizes[members.STEM] + probe + 3 * manifest.stem_block(batch))
+    return int(4 * MIB + 3 * bundle.sizes[members.STEM] + probe + 5 * batch * activation)
 
 
 def _source_bytes(bundle: Bundle, head: Arrays, slots: int, queue: int) -> int:

@@ -36,10 +36,6 @@ class Manifest:
     report: dict[str, Any]
     """What the exporter measured."""
 
-    def stem_block(self, batch: int) -> int:
-        """The bytes of the stem's largest activation for a micro-batch."""
-        return batch * self.activation_bytes // (4 if self.precision == "int8" else 1)
-
 
 class Bundle(archive.Archive):
     def __init__(self, path: str | Path) -> None:

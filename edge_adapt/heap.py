@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def release() -> None:
@@ -20,4 +20,3 @@ def keep_only(largest: int) -> None:
     """
     if _GLIBC and _GLIBC.mallopt(_M_MMAP_THRESHOLD, largest):
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 6 * largest)
-        _GLIBC.mallopt(_M_ARENA_MAX, 1)

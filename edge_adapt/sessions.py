@@ -63,7 +63,7 @@ def provider_list(provider: str, bundle_id: str, size: int, batch: int, threads:
     return [(PROVIDERS[provider], options), *((PROVIDERS[name], {}) for name in fallbacks)]
 
 
-def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None = None) -> Session:
+def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None = None, arena: bool = False) -> Session:
     providers = providers or [(PROVIDERS["cpu"], {})]
     wanted = providers[0][0]
     options = onnxruntime.SessionOptions()
@@ -72,8 +72,9 @@ def open_session(graph: bytes, threads: int = 1, providers: ProviderList | None 
     options.intra_op_num_threads = 1 if wanted == PROVIDERS["xnnpack"] else threads
     # Threads that spin between runs starve the decoder and the head.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Each session's arena grows with every new shape and never shrinks. The C heap is shared by all.
-    options.enable_cpu_mem_arena = False
+    # An arena never shrinks, so only a session that runs on every frame earns one.
+    options.enable_cpu_mem_arena = arena
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     options.enable_mem_pattern = False
     # In the graph's own order, the probe frees each activation before it makes the next.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

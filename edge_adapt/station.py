@@ -58,8 +58,8 @@ class Station(contextlib.ExitStack):
             self.pipeline = Pipeline(self.runtime, self.sources, self.record)
             self._outputs = self._open_outputs(config, endless, sinks)
             self.push(opened.pop_all())
-        if not (manifest := self.runtime.bundle.manifest).split:
-            heap.keep_only(max(2 * device.MIB, manifest.stem_block(self.runtime.plan.stem_batch) * 5 // 4))
+        if not self.runtime.bundle.manifest.split:  # A split head makes large blocks all the time.
+            heap.keep_only(2 * device.MIB)
         chosen = self.runtime.describe()
         log.info("bundle %(bundle)s: %(precision)s stem on %(provider)s, %(engine)s engine, %(method)s", chosen)
         self._started = time.perf_counter()

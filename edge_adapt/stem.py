@@ -43,7 +43,9 @@ class Stem:
         takes_site = self._offset is not None and not (pin and self.provider == "cpu")
         if self._session is None or takes_site != self._takes_site or not (takes_site or site is self._pinned):
             self._session = None  # Free the old one first.
-            self._session = sessions.open_session(self._graph(takes_site, site), self._threads, self._providers)
+            self._session = sessions.open_session(
+                self._graph(takes_site, site), self._threads, self._providers, arena=True
+            )
             self._takes_site, self._pinned = takes_site, site
         inputs = {"site": site} if takes_site and site is not None else {}
         parts = [
