@@ -9,7 +9,7 @@ from pathlib import Path
 from natsort import natsort_keygen, ns
 
 from edge_adapt.errors import EdgeAdaptError
-from edge_adapt.images import SUFFIXES
+from edge_adapt.images import SUFFIXES, has_image_header
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found"}
 
@@ -31,6 +31,11 @@ def is_image_name(name: str) -> bool:
     return Path(name).suffix.lower() in SUFFIXES
 
 
+def is_image(path: Path) -> bool:
+    """By its name, or else by its first bytes. A motion JPEG begins like an image and is a video."""
+    return is_image_name(path.name) or ("mjp" not in path.suffix.lower() and path.is_file() and has_image_header(path))
+
+
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Yield every visible file below `folder` in natural name order, following links but not loops."""
     here = folder.resolve()
@@ -49,10 +54,10 @@ def images_in(folder: Path) -> list[Path]:
     """The images below `folder`, in natural name order. Stray files are named and skipped."""
     images = []
     for path in walk(folder):
-        if is_image_name(path.name):
+        if is_image(path):
             images.append(path)
         else:
-            log.warning("skipped %s: not named like an image", path)
+            log.warning("skipped %s: not an image", path)
     return images
 
 

@@ -110,6 +110,15 @@ def decode(image: ImageLike, min_side: int | None = None, max_pixels: int = MAX_
         raise ImageError(f"cannot read the image: {getattr(error, 'strerror', None) or error}") from error
 
 
+def has_image_header(path: Path) -> bool:
+    """Whether a file begins as a JPEG, PNG or other common image does, whatever its name."""
+    try:
+        with Image.open(path, formats=_COMMON_FORMATS):
+            return True
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
 def _read(image: object) -> bytes:
     if isinstance(image, str | os.PathLike):
         path = Path(image)

@@ -1,10 +1,12 @@
 """The loop between sources and sinks: a thread decodes for each source, and one answers for all."""
 
 import contextlib
+import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
+from edge_adapt import urls
 from edge_adapt.head import ANSWER_ROWS
 from edge_adapt.records import DEFAULT_SOURCE, Failure, Frame, Prediction
 from edge_adapt.runtime import Decoding, Runtime, decoded
@@ -12,6 +14,8 @@ from edge_adapt.sources import Source
 
 Item = Frame | Failure
 Listener = Callable[[Item, Prediction | Failure], None]
+
+log = logging.getLogger(__name__)
 
 
 def lanes(sources: Sequence[Source]) -> list[list[Source]]:
@@ -104,6 +108,8 @@ class Pipeline:
             except BaseException as error:  # The other sources go on, and `run` raises it at the end.
                 self._failure = self._failure or error
                 source.connected = False
+                if len(self._lanes) > 1:
+                    log.error("%s has stopped: %s", source.name, urls.redacted(str(error)))
             self._put(queue, source, None)
 
     def _put(self, queue: deque[tuple[Source, Decoding | None]], source: Source, item: Decoding | None) -> None:

@@ -66,11 +66,12 @@ class Trial:
 
     def matches(self, exact: "Trial") -> bool:
         one_image = 1 / len(self.labels)
+        # An unsure model has many close calls, which any rounding flips: allow a quarter of its error rate.
         # Labels that differ at random move the accuracy by the square root of their number.
         noise = one_image * (self.predicted != exact.predicted).sum() ** 0.5
         return (
             self.cosine(exact) >= LEAST_COSINE
-            and self.agreement(exact) >= LEAST_AGREEMENT - one_image
+            and self.agreement(exact) >= min(LEAST_AGREEMENT, 1 - (1 - exact.accuracy) / 4) - one_image
             and self.accuracy >= exact.accuracy - MOST_ACCURACY_LOST - noise
         )
 

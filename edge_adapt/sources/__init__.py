@@ -45,7 +45,7 @@ def _open(spec: SourceSpec, state: Path | None) -> Source:
             if not paths:
                 raise EdgeAdaptError(f"the source {path} holds no images")
             return ImageFiles(spec, paths)
-        if files.is_image_name(path.name):
+        if files.is_image(path):
             return ImageFiles(spec, [path], loose=True)
     require("av", "video")
     from edge_adapt.sources.video import Video

@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 from edge_adapt import files
 from edge_adapt.datasets import Sample, read_dataset
@@ -28,7 +29,13 @@ def test_litter_is_never_an_image_or_a_class(tmp_path, expected, caplog):
         "cat/notes.doc",
     )
     assert read_dataset(tmp_path) == expected
-    assert caplog.messages == [f"skipped {tmp_path / 'cat/notes.doc'}: not named like an image"]
+    assert caplog.messages == [f"skipped {tmp_path / 'cat/notes.doc'}: not an image"]
+
+
+def test_an_image_is_found_whatever_its_extension(tmp_path):
+    for name in ("a.dat", "b", "c.mjpg"):
+        Image.new("RGB", (8, 8)).save(tmp_path / name, "jpeg")
+    assert [path.name for path in files.images_in(tmp_path)] == ["a.dat", "b"]
 
 
 def test_a_macos_folder_name_equals_the_typed_one(tmp_path):
