@@ -1,6 +1,7 @@
 """Source images: gathering domains, holding some back, and reading them without keeping them."""
 
 import logging
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -47,6 +48,8 @@ def gather(
     train = list(dict.fromkeys(sample for domain in domains for sample in domain))
     found = class_names(train)
     names = found if labels is None else read_labels(Path(labels)) if isinstance(labels, str | Path) else list(labels)
+    if labels is None:
+        _check_spellings(found)
     for number, domain in enumerate(domains, 1):
         if absent := sorted(set(found) - set(class_names(domain))):
             log.warning("source %d has no images of: %s", number, _few(absent))
@@ -61,6 +64,16 @@ def gather(
     if not held:
         raise EdgeAdaptError("there are too few source images to hold any back: give a class two or more")
     return Splits(names, train, held)
+
+
+def _check_spellings(names: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        other = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name:
+            raise EdgeAdaptError(
+                f"the classes {other!r} and {name!r} look like one: spell them alike, or list both with --labels"
+            )
 
 
 def _check_classes(names: list[str], found: list[str], validated: list[str]) -> None:

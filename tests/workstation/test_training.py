@@ -84,6 +84,14 @@ def test_validation_images_are_never_trained_on(digits):
         data.gather(digits / "lab", validation=digits / "lab")
 
 
+@pytest.mark.parametrize("spelling", ["One", "one.", "ｏｎｅ"])
+def test_two_spellings_of_a_class_are_not_taken_for_two_classes(site, spelling):
+    samples = [site[0]._replace(label=spelling), *site[1:100]]
+    with pytest.raises(EdgeAdaptError, match="look like one"):
+        data.gather(samples)
+    assert len(data.gather(samples, labels=sorted({sample.label for sample in samples})).labels) == 11
+
+
 def test_rare_classes_are_drawn_as_often_as_common_ones_with_or_without_the_cache(site, monkeypatch):
     samples = [s for s in site if s.label == "one"] + [s for s in site if s.label == "two"][:2]
     cached = loading.ImageSet(samples, ["one", "two"], Preprocessing(8))
