@@ -178,6 +178,7 @@ def with_site(model: ModelProto, layout: Layout, probe: bool = False) -> ModelPr
     declared = helper.make_tensor_value_info(SITE, TensorProto.FLOAT, [2, sum(layout.adapted.values())])
     edit.model.graph.input.append(declared)
     scales, shifts = (edit.op("Gather", SITE, edit.constant(row, np.int64)) for row in (0, 1))
+    always = edit.op("Greater", edit.op("ReduceMax", scales, keepdims=0), edit.constant(0))
     starts = dict(zip(layout.adapted, np.cumsum([0, *layout.adapted.values()]), strict=False))
     means, squares = [], []
     for node in edit.old:
@@ -193,6 +194,8 @@ def with_site(model: ModelProto, layout: Layout, probe: bool = False) -> ModelPr
             steps = edit.op("Round", edit.op("Div", shift, edit.op("Mul", node.input[4], node.input[1])))
             steps = edit.op("Clip", steps, edit.constant(-(2**29)), edit.constant(2**29))
             node.input[8] = edit.op("Add", node.input[8], edit.op("Cast", steps, to=TensorProto.INT32))
+            # ONNX Runtime 1.20 drops a bias that is not constant, unless the input's zero point is not either.
+            node.input[2] = edit.op("Where", always, node.input[2], node.input[2])
             edit.new.append(node)
             continue
         raw, corrected = edit.reroute(node)

@@ -104,6 +104,12 @@ def test_graphs_suit_old_runtimes_and_any_processor_and_name_no_path(bundle):
         assert {entry.version for entry in graph.opset_import if not entry.domain} == {18}
     weights = [onnx.numpy_helper.to_array(t) for t in graphs["stem.onnx"].graph.initializer if t.data_type == t.INT8]
     assert 2 * 255 * max(np.abs(weight.astype(int)).max() for weight in weights) < 2**15
+    constants = {tensor.name for tensor in graphs["stem.onnx"].graph.initializer}
+    convolutions = [node for node in graphs["stem.onnx"].graph.node if node.op_type == "QLinearConv"]
+    assert {(node.input[2] in constants, node.input[8] in constants) for node in convolutions} == {
+        (True,) * 2,
+        (False,) * 2,
+    }
     assert str(ROOT).encode() not in bundle.read_bytes()
 
 
