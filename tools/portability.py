@@ -22,6 +22,10 @@ ARM_PACKAGES = (
     *("python3.11-minimal", "libpython3.11-minimal", "libpython3.11-stdlib", "libc6", "libstdc++6", "libgcc-s1"),
     *("zlib1g", "libexpat1", "libssl3", "libffi8", "libbz2-1.0", "liblzma5", "libsqlite3-0"),
 )
+CORTEX_A76 = (
+    "processor\t: {}\nFeatures\t: fp asimd asimddp\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
+    "CPU variant\t: 0x4\nCPU part\t: 0xd0b\nCPU revision\t: 1\n\n"
+)
 LEAST_AGREEMENT = 98
 
 
@@ -63,7 +67,10 @@ def arm(folder: Path) -> list[object]:
         target,
         *LIBRARIES,
     )
-    return ["qemu-aarch64-static", "-L", folder / "root", folder / "root/usr/bin/python3.11"]
+    # ONNX Runtime reads /proc/cpuinfo, and crashes on the x86 host's. qemu looks under its root first.
+    (folder / "root/proc").mkdir()
+    (folder / "root/proc/cpuinfo").write_text("".join(CORTEX_A76.format(core) for core in range(os.cpu_count() or 1)))
+    return ["qemu-aarch64-static", "-cpu", "cortex-a76", "-L", folder / "root", folder / "root/usr/bin/python3.11"]
 
 
 def main() -> None:
