@@ -73,7 +73,7 @@ def _source(entry: object, where: str, folder: Path) -> SourceSpec:
     if "location" not in table:
         raise EdgeAdaptError(f"{where}location is missing")
     try:
-        return SourceSpec(**table | {"location": _located(table["location"], folder)})
+        return SourceSpec(_located(table.pop("location"), folder), **table)
     except EdgeAdaptError as error:
         raise EdgeAdaptError(f"{where}{error}") from error
 

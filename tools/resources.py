@@ -119,7 +119,7 @@ def ratios(results: dict[str, Row]) -> list[Row]:
         if any("torch" in name for name in results)
         else 0
     )
-    bare, rows = results["bare stem"], []
+    bare, rows = results["bare stem"], list[Row]()
     for name, row in results.items():
         if "run peak MiB" not in row:
             continue

@@ -40,7 +40,7 @@ def score(bundle: Path, samples: list[Sample], name: str) -> Row:
     row = {}
     for method, column in (("none", "frozen"), ("adapac", "adapted")):
         with Runtime(bundle, method=method, engine="onnx") as runtime:
-            answers = list(runtime.stream(sample.path for sample in samples))
+            answers: list[Any] = list(runtime.stream(sample.path for sample in samples))
         right = np.array([answer.label == sample.label for answer, sample in zip(answers, samples, strict=True)])
         row[f"{name} {column}"] = 100 * right.mean()
         row[f"{name} {column} ECE"] = 100 * calibration_error(
