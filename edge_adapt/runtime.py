@@ -97,7 +97,7 @@ class Runtime:
         self.method, self.threads, self.on_batch, self._live = (method, threads or device.cores(), on_batch, live)
         self._lock = threading.RLock()
         self._sources: dict[str, _Source] = {}
-        self._closed = False
+        self._closed = self._backlogged = False
         with ExitStack() as resources:
             self.bundle = Bundle(bundle)
             resources.callback(self.bundle.close)
@@ -191,6 +191,7 @@ class Runtime:
         pixels = [frame.pixels for frame in frames]
         shadow = self.method == "shadow"
 
+        self._backlogged |= len(frames) >= ANSWER_ROWS // 2
         started = time.perf_counter()
         x = self._stem.run(pixels, adapter.site, self._pins(adapter))
         frozen_x = self._stem.run(pixels, None, pin=False) if shadow and adapter.site is not None else x
@@ -226,11 +227,16 @@ class Runtime:
         return predictions
 
     def _pins(self, adapter: Adapter | None) -> bool:
-        """Whether the stem serves one set of statistics, and a new session would stall no live answers."""
+        """Whether the stem serves one set of statistics, and the pause for each new session is worth it.
+
+        On a live source it is once they have settled, or if frames queue up and speed matters more.
+        """
         if self.method == "none":
             return True
         alone = max(len(self._sources), self._expected_sources) == 1 and self.method == "adapac"
-        return alone and (not self._live or bool(adapter and adapter.statistics and adapter.statistics.settled))
+        return alone and (
+            not self._live or self._backlogged or bool(adapter and adapter.statistics and adapter.statistics.settled)
+        )
 
     def _predictions(self, frames: Sequence[Frame], answers: Arrays, first: int) -> list[Prediction]:
         probabilities = np.fmax(answers["probabilities"], 0)  # JSON has no NaN.

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from edge_adapt.images import Preprocessing
+from edge_adapt.synthetic import blobs
+from edge_adapt_export import backbones
 from edge_adapt_export.graphs.tracing import Normalise
 
 BATCH = 64
@@ -58,12 +60,13 @@ class T3A(Frozen):
 
     def __init__(self, model: nn.Module, preprocessing: Preprocessing, device: str = "cpu", step: float = 100) -> None:
         super().__init__(model, preprocessing, device)
-        self._keep, self._classifier = int(step), self.model.get_classifier()
+        example = self._normalise(torch.from_numpy(blobs(preprocessing.size, 2)).to(device))
+        self._keep, (self._encoder, self._classifier) = int(step), backbones.separate(self.model, example)
         self._supports = self._classifier.weight
         self._logits = self._classifier(self._supports)
 
     def logits(self, x: Tensor) -> Tensor:
-        z = self.model.forward_head(self.model.forward_features(x), pre_logits=True)
+        z = self._encoder(x)
         supports, logits = torch.cat([self._supports, z]), torch.cat([self._logits, self._classifier(z)])
         order = _entropy(logits).argsort()
         members = nn.functional.one_hot(logits[order].argmax(1), logits.shape[1])

@@ -1,13 +1,16 @@
 """POST /predict: taking an image in, within fixed limits."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from edge_adapt.errors import ImageError, ImageTooLargeError
-from edge_adapt.records import Prediction
+from edge_adapt.head import ANSWER_ROWS
+from edge_adapt.records import Frame, Prediction
 from edge_adapt.serve.access import refusal
 from edge_adapt.station import Station
 
@@ -22,8 +25,9 @@ READ_SECONDS = 30.0
 class Uploads:
     def __init__(self, station: Station) -> None:
         self._station = station
-        # One thread decodes while another is in the stem.
-        self._threads = station.enter_context(ThreadPoolExecutor(2, "edge-adapt-http"))
+        self._threads = station.enter_context(ThreadPoolExecutor(ANSWER_ROWS, "edge-adapt-http"))
+        self._decoded: deque[tuple[Frame, Future[Prediction]]] = deque()
+        self._answering = threading.Lock()
         self._requests = self._bytes = 0
         self.refused = 0
 
@@ -51,10 +55,21 @@ class Uploads:
             self._requests, self._bytes = self._requests - 1, self._bytes - size
 
     def _answer(self, image: bytes) -> Prediction:
-        frame = self._station.runtime.prepare(image, SOURCE)
-        [answer] = self._station.runtime.answer([frame])
-        self._station.record(frame, answer)
-        return answer
+        """Decode, then wait for the model. Whichever thread gets it answers all that are waiting, as one batch."""
+        mine: Future[Prediction] = Future()
+        self._decoded.append((self._station.runtime.prepare(image, SOURCE), mine))
+        with self._answering:
+            if not mine.done():
+                waiting = [self._decoded.popleft() for _ in range(len(self._decoded))]
+                try:
+                    answers = self._station.runtime.answer([frame for frame, _ in waiting])
+                    for (frame, future), answer in zip(waiting, answers, strict=True):
+                        self._station.record(frame, answer)
+                        future.set_result(answer)
+                finally:
+                    for _, future in waiting:
+                        future.cancel()  # Only those that a failure left unanswered.
+        return mine.result()
 
 
 async def _image(request: web.Request) -> bytes:

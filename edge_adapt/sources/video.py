@@ -38,7 +38,9 @@ class Video(Source):
             self._target = urls.escaped(location)
             downloaded = location.lower().startswith("http") and location.lower().split("?")[0].endswith(_RECORDINGS)
             self._reconnects = not downloaded
-            self._open_options = {"timeout": TIMEOUT_SECONDS, "container_options": {"rtsp_transport": "tcp"}}
+            # Without nobuffer, the seconds of a camera's video that FFmpeg probes arrive at once, and stale.
+            options = {"rtsp_transport": "tcp"} | ({} if downloaded else {"fflags": "nobuffer", "fpsprobesize": "0"})
+            self._open_options = {"timeout": TIMEOUT_SECONDS, "container_options": options}
         elif location != "-" and Path(location).is_char_device():
             self._target, self._open_options, self._reconnects = location, {"format": "v4l2"}, True
         else:
@@ -83,6 +85,8 @@ class Video(Source):
                 try:
                     frames = packet.decode()
                 except av.InvalidDataError as error:
+                    if not self.connected:  # A camera's frames before its first key frame.
+                        continue
                     yield Failure(next(self._numbers), self.name, f"cannot decode the frame: {error.strerror}")
                     continue
                 for frame in frames:

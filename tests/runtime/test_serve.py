@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -59,6 +60,17 @@ def test_raw_and_multipart_uploads_get_the_runtimes_answer(port, bundle, site):
         expected = runtime.predict(data).record()["top"]
     ask(port, "/reset", b"")
     assert ask(port, "/predict", data)[1]["top"] == ask(port, "/predict", *form(data))[1]["top"] == expected
+
+
+def test_clients_at_once_each_get_their_own_answer(port, bundle, site):
+    images = [sample.path.read_bytes() for sample in site[:80]]
+    with Runtime(bundle, method="none", engine="onnx") as runtime:
+        expected = [answer.record()["top"] for answer in runtime.stream(images)]
+    for action in ("/reset", "/pause"):
+        ask(port, action, b"")
+    with ThreadPoolExecutor(8) as clients:
+        assert [body["top"] for _, body in clients.map(lambda data: ask(port, "/predict", data), images)] == expected
+    ask(port, "/resume", b"")
 
 
 def test_bad_and_oversized_uploads_are_refused(port, site):
