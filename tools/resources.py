@@ -73,7 +73,7 @@ def tasks(args: argparse.Namespace, scratch: Path) -> dict[str, Row]:
         **{"pixels": scratch / "pixels", "from_files": args.from_files, "paced": False, "weights": args.weights},
         **{"bundle": first, "threads": args.threads[0], "frames": args.frames, "batch": 8},
     }
-    found = {"bare stem": {"kind": "stem", "graph": scratch / "stem.onnx", "frames": args.frames // 2}}
+    found = {"bare stem": {"kind": "stem", "graph": scratch / "stem.onnx", "frames": max(64, args.frames // 2)}}
     for bundle, engine, threads, batch in itertools.product(args.bundles, args.engines, args.threads, args.batches):
         if engine == "torch" or not manifest_of(bundle).split:
             name = f"{bundle.stem}, {engine}, {threads} threads, batch {batch}"
