@@ -1,6 +1,7 @@
 """From a trained model and its source images to one bundle."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from edge_adapt.errors import EdgeAdaptError
 from edge_adapt.head import stages as staging
 from edge_adapt.images import Pixels, Preprocessing
 from edge_adapt.synthetic import blobs
-from edge_adapt_export import backbones, data, head, mismatch, stems
+from edge_adapt_export import backbones, data, head, mismatch, rehearsal, stems
 from edge_adapt_export.graphs import surgery
 from edge_adapt_export.graphs.tracing import Normalise, serialise, trace_stem
 from edge_adapt_export.reference import measure_reference
@@ -103,6 +104,13 @@ def export(
     manifest = Manifest(
         splits.labels, preprocessing, name, stem.precision, split, stem.site_offset, layout.activation_bytes, report
     )
+    if probe and not split:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_bundle(Path(scratch, "trial.eab"), manifest, contents)
+            if rehearsal.statistics_harm(Path(scratch, "trial.eab"), job.validation):
+                del contents[members.PROBE]
+                contents[members.REFERENCE] = archive.pack({"look_variance": reference["look_variance"]})
+                manifest.report["adapted_layers"] = 0
     write_bundle(out, manifest, contents)
     log.info("wrote %s (%.1f MB)", out, out.stat().st_size / 1e6)
     return manifest
@@ -116,7 +124,7 @@ class _Job:
         self._indices = {label: index for index, label in enumerate(splits.labels)}
         most = min(MOST_BANK_IMAGES, BANK_IMAGES_PER_CLASS * len(splits.labels))
         self.source = data.interleaved(splits.train)[:most]
-        self._validation = data.interleaved(splits.validation)[:MOST_VALIDATION_IMAGES]
+        self.validation = data.interleaved(splits.validation)[:MOST_VALIDATION_IMAGES]
 
         example = Normalise(preprocessing)(torch.from_numpy(blobs(preprocessing.size, 2)))
         self._encoder, self._classifier = backbones.separate(model, example)
@@ -145,14 +153,14 @@ class _Job:
         return head.Features(*map(np.array, zip(*rows, strict=True)))
 
     def attempt(self, stem: stems.Candidate) -> stems.Trial:
-        x, labels = self._features(stem, self._validation, "validation")
+        x, labels = self._features(stem, self.validation, "validation")
         return stems.Trial(stem, x, labels, head.logits_of(self._classifier, x).argmax(1))
 
     @torch.no_grad()
     def correct_with(self, preprocessing: Preprocessing) -> np.ndarray:
         """Which of a few validation images the PyTorch model gets right under other preprocessing."""
         model = nn.Sequential(Normalise(preprocessing), self._encoder, self._classifier)
-        samples = [sample for sample in self._validation if sample.path not in self._reader.broken][:100]
+        samples = [sample for sample in self.validation if sample.path not in self._reader.broken][:100]
         try:
             answers = [model(torch.tensor(preprocessing.pixels(s.path)[None])).argmax().item() for s in samples]
         except (RuntimeError, AssertionError):  # A model with a fixed input size.

@@ -20,7 +20,7 @@ from edge_adapt.head import stages
 from edge_adapt.sessions import open_session
 from edge_adapt.stem import Stem
 from edge_adapt.synthetic import blobs
-from edge_adapt_export import Preprocessing, backbones, export, export_run, stems
+from edge_adapt_export import Preprocessing, backbones, export, export_run, rehearsal, stems
 from edge_adapt_export.graphs.surgery import fold_first_stride
 from edge_adapt_export.graphs.tracing import Normalise, serialise, trace_stem
 
@@ -111,6 +111,21 @@ def test_graphs_suit_old_runtimes_and_any_processor_and_name_no_path(bundle):
         (False,) * 2,
     }
     assert str(ROOT).encode() not in bundle.read_bytes()
+
+
+def test_a_model_that_site_statistics_harm_ships_without_them(digits, tmp_path, monkeypatch):
+    right = np.ones(200, bool)
+    assert rehearsal.is_harm(right, np.arange(200) >= 12)
+    assert not rehearsal.is_harm(right, np.arange(200) >= 4)
+    model = backbones.load("small", digits / "run/model.safetensors", 10, 24)
+    validation = read_dataset(digits / "installed") + read_dataset(digits / "site")[::10]
+    monkeypatch.setattr(rehearsal, "is_harm", lambda frozen, adapted: frozen.mean() > 0.5)
+    preprocessing = Preprocessing(24, None, (0.5,) * 3, (0.5,) * 3)
+    export(model, digits / "lab", tmp_path / "a.eab", validation=validation, preprocessing=preprocessing, check=False)
+    with Runtime(tmp_path / "a.eab") as runtime:
+        list(runtime.stream(sample.path for sample in validation[:128]))
+        assert "site" not in learned(runtime)
+        assert learned(runtime)["memory/x"].size
 
 
 def test_auto_keeps_fp32_where_int8_disagrees(few, tmp_path, monkeypatch):

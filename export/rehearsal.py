@@ -1,0 +1,48 @@
+"""Trying the site statistics on each source domain, where they have nothing to win and must not lose.
+
+They move a site toward the source as a whole. Some models are hurt when one of their own domains is moved so.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from edge_adapt import Runtime, evaluation
+from edge_adapt.adaptation.tuning import Tuning
+from edge_adapt.datasets import Sample
+
+LEAST_IMAGES = 100
+MOST_LOSS = 0.03
+STATISTICS_ALONE = Tuning(vote_weight=0, step_size=0)
+
+log = logging.getLogger(__name__)
+
+
+def is_harm(frozen: np.ndarray, adapted: np.ndarray) -> bool:
+    """Whether the images that `adapted` marks right are fewer, by more than chance and than `MOST_LOSS`."""
+    lost = int(frozen.sum()) - int(adapted.sum())
+    return lost > max(MOST_LOSS * len(frozen), 1.5 * (frozen != adapted).sum() ** 0.5)
+
+
+def statistics_harm(bundle: Path, validation: Sequence[Sample]) -> bool:
+    """Stream each domain's validation images. A domain is the folder that holds the class folders."""
+    domains = defaultdict(list)
+    for sample in evaluation.shuffled(validation):
+        domains[sample.path.parent.parent].append(sample)
+    for domain, samples in domains.items():
+        if LEAST_IMAGES <= len(samples) < len(validation):
+            frozen, adapted = (_marks(bundle, samples, method) for method in ("none", "adapac"))
+            if is_harm(frozen, adapted):
+                change = (domain.name, 100 * frozen.mean(), 100 * adapted.mean())
+                log.warning("site statistics took %s from %.1f%% to %.1f%%, so this bundle has none", *change)
+                return True
+    return False
+
+
+def _marks(bundle: Path, samples: Sequence[Sample], method: str) -> np.ndarray:
+    with Runtime(bundle, method=method, engine="onnx", provider="cpu", tuning=STATISTICS_ALONE) as runtime:
+        answers = zip(runtime.stream(sample.path for sample in samples), samples, strict=True)
+        return np.array([getattr(answer, "label", None) == sample.label for answer, sample in answers])
