@@ -8,7 +8,9 @@ python tools/accuracy.py --methods adapac tent t3a batch-statistics whole-encode
 import argparse
 import functools
 import itertools
+import json
 import multiprocessing
+import shutil
 import tempfile
 import zlib
 from collections import defaultdict
@@ -26,11 +28,12 @@ import streams
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from edge_adapt import device, files
+from edge_adapt import archive, device, files
 from edge_adapt.datasets import Sample, read_dataset
 from edge_adapt_export.calibration import calibration_error
 
 Row = dict[str, Any]
+FINISHED = "accuracy-jobs"
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,10 @@ class Bench:
     case: cases.Case
     pools: streams.Pools
     images: Path
-    engine: str
-    device: str
+    machine: contenders.Machine
     seeds: int
+    finished: Path
+    """The folder that keeps each finished job's rows."""
 
 
 class Job(NamedTuple):
@@ -70,7 +74,8 @@ def prepare(case: cases.Case, args: argparse.Namespace, scratch: Path) -> Bench:
     for shot, sample in zip(shots[len(site) :], home, strict=False):
         domains[sample.path.parent.parent].append(shot)
     pools = streams.Pools(shots[: len(site)], list(domains.values()), shots[len(site) + len(home) :])
-    return Bench(case, pools, path, args.engine, args.device, args.seeds)
+    machine = contenders.Machine(args.engine, args.device, args.bfloat16)
+    return Bench(case, pools, path, machine, args.seeds, args.out / FINISHED)
 
 
 @functools.cache
@@ -88,7 +93,7 @@ def _answer(job: Job, stream: streams.Stream) -> contenders.Answers:
             {s for s in stream if not s.fault and s.image not in known}
         )
     frames = streams.frames(asked, images, job.seed)
-    answers = contenders.answer(bench.case, job.method, job.step, frames, bench.engine, bench.device)
+    answers = contenders.answer(bench.case, job.method, job.step, frames, bench.machine)
     if job.method != "frozen":
         return answers
     known.update((shot.image, label) for shot, label in zip(asked, answers.labels, strict=True) if not shot.fault)
@@ -97,6 +102,15 @@ def _answer(job: Job, stream: streams.Stream) -> contenders.Answers:
 
 
 def run(job: Job) -> list[Row]:
+    path = job.bench.finished / f"{job.bench.case.name} {job.kind} {job.seed}of{job.bench.seeds} {job.method} {job.step}"
+    if not path.exists():
+        rows = json.dumps(measure(job), default=float)
+        with archive.replacing(path) as file:
+            file.write(rows.encode())
+    return json.loads(path.read_bytes())
+
+
+def measure(job: Job) -> list[Row]:
     rng = np.random.default_rng([job.seed, zlib.crc32(job.bench.case.name.encode())])
     variants = list(enumerate(streams.KINDS[job.kind](job.bench.pools, rng)))
     if len(variants) > 1:  # The seeds share out the dominant classes.
@@ -205,6 +219,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="the long stream has one, and runs only adapac")
     parser.add_argument("--engine", choices=("onnx", "torch"), default="onnx")
     parser.add_argument("--device", default="cpu", help="for the PyTorch baselines and split heads")
+    parser.add_argument("--bfloat16", action="store_true", help="run the PyTorch baselines in mixed precision")
+    parser.add_argument("--tuning-cases", type=int, help="tune the baselines on only the first so many models")
+    parser.add_argument("--resume", action="store_true", help="keep the streams that an earlier run into --out finished")
     parser.add_argument("--jobs", type=int, default=device.cores())
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
@@ -216,10 +233,14 @@ def main() -> None:
         print(f"Skipped for want of --validation or --unknown: {', '.join(skipped)}")
     kinds = [kind for kind in args.streams if kind not in lacking]
 
+    if not args.resume:
+        shutil.rmtree(args.out / FINISHED, ignore_errors=True)
+    (args.out / FINISHED).mkdir(parents=True, exist_ok=True)
+
     pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as scratch, pool:
         benches = [prepare(case, args, Path(scratch)) for case in chosen]
-        steps = tune(pool, benches, methods)
+        steps = tune(pool, benches[: args.tuning_cases], methods)
         jobs = [
             Job(bench, kind, seed, method, steps.get(method))
             for method in ("frozen", *methods)

@@ -77,4 +77,4 @@ class T3A(Frozen):
 
 
 def _entropy(logits: Tensor) -> Tensor:
-    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+    return -(logits.float().softmax(1) * logits.float().log_softmax(1)).sum(1)

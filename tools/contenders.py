@@ -37,7 +37,7 @@ BASELINES: dict[str, Any] = {
     "tent": baselines.Tent,
     "t3a": baselines.T3A,
 }
-STEPS = {"tent": (1e-4, 3e-4, 1e-3, 3e-3), "t3a": (5, 20, 100, 10**6), "whole-encoder": (0.3, 1, 3)}
+STEPS = {"tent": (3e-4, 1e-3, 3e-3), "t3a": (20, 100, 10**6), "whole-encoder": (1, 3)}
 """What each baseline may choose its step size from. T3A's is the number of features kept for a class."""
 METHODS = ("adapac", *BASELINES, "whole-encoder", *ABLATIONS)
 
@@ -49,13 +49,22 @@ class Answers(NamedTuple):
     rollbacks: int = 0
 
 
-def answer(case: Case, method: str, step: float | None, frames: Iterator[Pixels], engine: str, device: str) -> Answers:
+class Machine(NamedTuple):
+    engine: str
+    device: str
+    bfloat16: bool
+    """For the PyTorch baselines."""
+
+
+def answer(case: Case, method: str, step: float | None, frames: Iterator[Pixels], machine: Machine) -> Answers:
+    engine, device, bfloat16 = machine
     if method in BASELINES:
         torch.set_num_threads(1)
         options = {} if step is None else {"step": step}
         model = BASELINES[method](_model(case), manifest_of(case.bundle).preprocessing, device, **options)
         batches = iter(lambda: list(itertools.islice(frames, baselines.BATCH)), [])
-        return Answers(np.concatenate([model(np.stack(batch)) for batch in batches]), [])
+        with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=bfloat16):
+            return Answers(np.concatenate([model(np.stack(batch)) for batch in batches]), [])
     bundle, tuning = case.bundle, Tuning(**ABLATIONS.get(method, {}))
     if method == "whole-encoder":
         if not case.whole_bundle:

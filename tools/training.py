@@ -4,14 +4,14 @@
     python tools/training.py fashion FOLDER       # a folder written by tools/fashion.py
 
 A run that ends in `+site` trains with half of the site's images, unlabelled. `half` columns score
-the other half; `all` columns score the whole site, for runs that saw none of it.
+the other half; `all` columns score the whole site, for runs that saw none of it. Runs are kept under
+--out, so a stopped benchmark goes on where it was.
 """
 
 import argparse
 import dataclasses
 import multiprocessing
 import os
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from cases import DOMAINS
 
 from edge_adapt import Runtime, evaluation
 from edge_adapt.datasets import Sample, read_dataset
-from edge_adapt_export import Settings, export_run, train
+from edge_adapt_export import Settings, backbones, export_run, train
 from edge_adapt_export.calibration import calibration_error
 
 Row = dict[str, Any]
@@ -34,6 +34,11 @@ class Job(NamedTuple):
     settings: Settings
     sites: list[Path]
     """Each is scored. A `+site` run has only one."""
+    out: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.out / "runs" / "-".join([Path(self.settings.backbone).name, self.run, self.sites[0].name])
 
 
 def score(bundle: Path, samples: list[Sample], name: str) -> Row:
@@ -55,37 +60,42 @@ def shuffled(site: Path) -> list[Sample]:
 
 def run(job: Job) -> list[Row]:
     recipe, with_site, _ = job.run.partition("+site")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, settings = Path(scratch), dataclasses.replace(job.settings, recipe=recipe)
-        if with_site:
-            listing = folder / "site.txt"
-            listing.write_text("\n".join(str(sample.path.resolve()) for sample in shuffled(job.sites[0])[::2]))
-            settings = dataclasses.replace(settings, site=listing)
-        trained = train(settings, folder / "run")
-        torch.cuda.empty_cache()
-        precision = export_run(folder / "run", folder / "model.eab").precision
-        rows = [
-            {"backbone": settings.backbone, "run": job.run, "site": site.name, "precision": precision}
-            | score(folder / "model.eab", shuffled(site)[1::2], "half")
-            | ({} if with_site else score(folder / "model.eab", shuffled(site), "all"))
-            for site in job.sites
-        ]
+    settings, bundle = dataclasses.replace(job.settings, recipe=recipe), job.folder / "model.eab"
+    job.folder.mkdir(parents=True, exist_ok=True)
+    if with_site:
+        listing = job.folder / "site.txt"
+        listing.write_text("\n".join(str(sample.path.resolve()) for sample in shuffled(job.sites[0])[::2]))
+        settings = dataclasses.replace(settings, site=listing)
+    trained = train(settings, job.folder, resume=True)
+    torch.cuda.empty_cache()
+    precision = export_run(job.folder, bundle).precision
+    rows = [
+        {"backbone": settings.backbone, "run": job.run, "site": site.name, "precision": precision}
+        | score(bundle, shuffled(site)[1::2], "half")
+        | ({} if with_site else score(bundle, shuffled(site), "all"))
+        for site in job.sites
+    ]
     print(reporting.table(rows), flush=True)
     return [row | {name: trained[name] for name in ("device", "chosen_epoch", "history")} for row in rows]
 
 
 def plan(args: argparse.Namespace) -> list[Job]:
-    common = {"epochs": args.epochs, "weights": args.weights, "seed": args.seed}
+    def job(name: str, backbone: str, source: list[Path], sites: list[Path], validation: Path | None = None) -> Job:
+        preprocessing = backbones.trained_preprocessing(backbone)
+        preprocessing = dataclasses.replace(preprocessing, size=args.size or preprocessing.size)
+        options = {"epochs": args.epochs, "weights": args.weights, "seed": args.seed, "validation": validation}
+        return Job(name, Settings(source, backbone, preprocessing=preprocessing, **options), sites, args.out)
+
     if args.data_set == "pacs":
         return [
-            Job(name, Settings([args.data / d for d in DOMAINS if d != site], backbone, **common), [args.data / site])
+            job(name, backbone, [args.data / other for other in DOMAINS if other != site], [args.data / site])
             for backbone in args.backbones or ["timm/resnet18.tv_in1k"]
             for name in args.runs or ["robust+site", "robust", "augmented", "plain"]
             for site in args.domains
         ]
     sites = [args.data / "poisson", args.data / "blur"]
     return [
-        Job(name, Settings([args.data / "train"], backbone, validation=args.data / "validation", **common), scored)
+        job(name, backbone, [args.data / "train"], scored, args.data / "validation")
         for backbone in args.backbones or ["small", "small-d4"]
         for name in args.runs or ["plain", "sidda+site", "robust+site"]
         for scored in ([[site] for site in sites] if name.endswith("+site") else [[args.data / "clean", *sites]])
@@ -107,6 +117,7 @@ def main() -> None:
     parser.add_argument("--domains", nargs="+", choices=DOMAINS, default=DOMAINS)
     parser.add_argument("--weights", type=Path, help="the pretrained state dict, where it cannot be downloaded")
     parser.add_argument("--epochs", type=int)
+    parser.add_argument("--size", type=int, help="the images' side in pixels, where the backbone's own is too slow")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, each on its own cores")
     parser.add_argument("--out", type=Path, default=Path("results"))

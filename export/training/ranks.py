@@ -19,6 +19,11 @@ def pick_device(name: str | None = None) -> torch.device:
     return torch.device(name, int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
 
 
+def gains_from_mixed_precision(device: torch.device) -> bool:
+    """A CPU does only if it has bfloat16 instructions. Emulated, they are slower than float32."""
+    return device.type == "cuda" or (device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16")))
+
+
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join torchrun's process group, if this process was started by it."""

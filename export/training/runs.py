@@ -115,6 +115,7 @@ class _Run:
             eta_lr=0.3 / (self.epochs * self.steps),
             warmup_epochs=round(self.epochs * (0.15 if pretrained else 0.3)),
             device=str(device),
+            mixed_precision=ranks.gains_from_mixed_precision(device),
         )
         self.first_features = self._features()
         self.best: dict[str, Any] = {"score": math.inf, "improved": 0, "epoch": 0, "weights": {}}
