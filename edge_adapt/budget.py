@@ -14,6 +14,7 @@ from edge_adapt.archive import Arrays
 from edge_adapt.bundle import Bundle
 from edge_adapt.device import MIB
 from edge_adapt.errors import EdgeAdaptError
+from edge_adapt.head import ENGINES
 from edge_adapt.images import MAX_PIXELS
 
 MEMORY_BYTES = 128 * MIB
@@ -79,7 +80,7 @@ def make_plan(
 
 
 def _engines(asked: str, pooled: bool) -> list[str]:
-    if asked not in ("auto", "torch", "onnx"):
+    if asked not in ("auto", *ENGINES):
         raise EdgeAdaptError(f"the engine must be auto, torch or onnx, not {asked!r}")
     if asked == "onnx":
         if not pooled:

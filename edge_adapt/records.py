@@ -85,7 +85,7 @@ class BatchReport:
     drift: float
     """How far the scene has moved from the one last adapted to. 1 is the threshold for following it."""
     events: list[str]
-    """Any of `drift`, `statistics`, `rollback` and `reset`."""
+    """Any of `drift`, `statistics`, `suspension`, `rollback` and `reset`."""
     disagreement: float | None = None
     """In shadow mode, the share of frames on which the frozen and adapted labels differ."""
 

@@ -190,25 +190,30 @@ class Runtime:
         adapter, meter = source.adapter, source.meter
         pixels = [frame.pixels for frame in frames]
         shadow = self.method == "shadow"
+        learn = self.method != "none" and not meter.status.paused
+        compared = shadow or adapter.suspended or (learn and adapter.auditing)
+        twice = compared and adapter.site is not None
 
         self._backlogged |= len(frames) >= ANSWER_ROWS // 2
         started = time.perf_counter()
-        x = self._stem.run(pixels, adapter.site, self._pins(adapter))
-        frozen_x = self._stem.run(pixels, None, pin=False) if shadow and adapter.site is not None else x
+        x = self._stem.run(pixels, adapter.site, self._pins(adapter) and not twice)
+        frozen_x = self._stem.run(pixels, None, pin=False) if twice else x
         meter.spend(decode=sum(frame.decode_ms for frame in frames), stem=_since(started))
 
         started = time.perf_counter()
-        adapted = adapter.learner.answer(x)
-        shown = self._frozen.answer(frozen_x) if shadow else adapted
-        predictions = self._predictions(frames, shown, adapter.frames)
+        frozen = adapted = adapter.learner.answer(x)
+        if compared:
+            frozen = self._frozen.answer(frozen_x)
+            adapted["frozen_label"] = frozen["probabilities"].argmax(1)
+        chosen = frozen if adapter.suspended else adapted
+        predictions = self._predictions(frames, frozen if shadow else chosen, adapter.frames)
         meter.spend(head=_since(started))
 
         started = time.perf_counter()
-        learn = self.method != "none" and not meter.status.paused
         for row, (prediction, look) in enumerate(zip(predictions, looks(pixels), strict=True)):
             answer = {name: values[row] for name, values in adapted.items()}
             if shadow:
-                prediction.adapted_label = self.labels[answer["probabilities"].argmax()]
+                prediction.adapted_label = self.labels[chosen["probabilities"][row].argmax()]
             prediction.flags = adapter.observe(pixels[row], look, x[row], answer, learn)
             prediction.reliable &= prediction.flags in ([], ["repeat"])
             meter.count(prediction)

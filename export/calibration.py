@@ -1,4 +1,4 @@
-"""Confidence that means what it says: a temperature, and the error that measures it."""
+"""Statistics of validation answers: a temperature for the confidence, its error, and the reach of chance."""
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -31,3 +31,8 @@ def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
     """Expected calibration error: the mean gap between confidence and accuracy."""
     mean, accuracy, share = reliability(confidence, correct).T
     return float((share * np.abs(mean - accuracy)).sum())
+
+
+def paired_noise(first: np.ndarray, second: np.ndarray) -> float:
+    """By how many images two models' scores differ by chance: the root of the number that they answer differently."""
+    return float((first != second).sum() ** 0.5)

@@ -1,7 +1,7 @@
 """From a trained model and its source images to one bundle."""
 
+import dataclasses
 import logging
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -75,7 +75,7 @@ def export(
     if check:
         mismatch.check_preprocessing(preprocessing, job.correct_with)
         mismatch.check_labels(splits.labels, exact.labels, exact.predicted)
-    calibration = [pixels for pixels, _ in job.frames(job.source[:CALIBRATION_IMAGES], "calibrating")]
+    calibration = (pixels for pixels, _ in job.frames(job.source[:CALIBRATION_IMAGES], "calibrating"))
     chosen = stems.choose(precision, graph, layout, calibration, exact, job.attempt)
     stem = chosen.stem
     log.info("chose %s", stem.precision)
@@ -104,13 +104,10 @@ def export(
     manifest = Manifest(
         splits.labels, preprocessing, name, stem.precision, split, stem.site_offset, layout.activation_bytes, report
     )
-    if probe and not split:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_bundle(Path(scratch, "trial.eab"), manifest, contents)
-            if rehearsal.statistics_harm(Path(scratch, "trial.eab"), job.validation):
-                del contents[members.PROBE]
-                contents[members.REFERENCE] = archive.pack({"look_variance": reference["look_variance"]})
-                manifest.report["adapted_layers"] = 0
+    if probe and not split and rehearsal.statistics_harm(manifest, contents, job.validation):
+        del contents[members.PROBE], contents[members.STEM_INPUT]
+        contents[members.REFERENCE] = archive.pack({"look_variance": reference["look_variance"]})
+        manifest = dataclasses.replace(manifest, site_offset=None, report=report | {"adapted_layers": 0})
     write_bundle(out, manifest, contents)
     log.info("wrote %s (%.1f MB)", out, out.stat().st_size / 1e6)
     return manifest

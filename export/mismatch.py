@@ -9,6 +9,7 @@ from sklearn.metrics import confusion_matrix
 
 from edge_adapt.errors import EdgeAdaptError
 from edge_adapt.images import Preprocessing
+from edge_adapt_export.calibration import paired_noise
 
 USUAL_NORMALISATIONS = (
     (Preprocessing.mean, Preprocessing.std),
@@ -47,8 +48,7 @@ def check_preprocessing(given: Preprocessing, correct: Callable[[Preprocessing],
     others = [dataclasses.replace(given, mean=mean, std=std) for mean, std in USUAL_NORMALISATIONS]
     others.append(dataclasses.replace(given, size=Preprocessing.size))
     best, theirs = max(((other, correct(other)) for other in others if other != given), key=lambda pair: pair[1].sum())
-    gain, differing = int(theirs.sum()) - int(ours.sum()), (theirs != ours).sum()
-    if gain > max(0.08 * len(ours), 2.5 * differing**0.5):
+    if int(theirs.sum()) - int(ours.sum()) > max(0.08 * len(ours), 2.5 * paired_noise(theirs, ours)):
         mean, std = (",".join(map(str, values)) for values in (best.mean, best.std))
         raise EdgeAdaptError(
             f"validation accuracy is {ours.mean():.0%} with this preprocessing and {theirs.mean():.0%} with"

@@ -4,15 +4,18 @@ They move a site toward the source as a whole. Some models are hurt when one of 
 """
 
 import logging
+import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from edge_adapt import Runtime, evaluation
 from edge_adapt.adaptation.tuning import Tuning
+from edge_adapt.bundle import Manifest, write_bundle
 from edge_adapt.datasets import Sample
+from edge_adapt_export.calibration import paired_noise
 
 LEAST_IMAGES = 100
 MOST_LOSS = 0.03
@@ -24,16 +27,21 @@ log = logging.getLogger(__name__)
 def is_harm(frozen: np.ndarray, adapted: np.ndarray) -> bool:
     """Whether the images that `adapted` marks right are fewer, by more than chance and than `MOST_LOSS`."""
     lost = int(frozen.sum()) - int(adapted.sum())
-    return lost > max(MOST_LOSS * len(frozen), 1.5 * (frozen != adapted).sum() ** 0.5)
+    return lost > max(MOST_LOSS * len(frozen), 1.5 * paired_noise(frozen, adapted))
 
 
-def statistics_harm(bundle: Path, validation: Sequence[Sample]) -> bool:
+def statistics_harm(manifest: Manifest, contents: Mapping[str, bytes], validation: Sequence[Sample]) -> bool:
     """Stream each domain's validation images. A domain is the folder that holds the class folders."""
     domains = defaultdict(list)
     for sample in evaluation.shuffled(validation):
         domains[sample.path.parent.parent].append(sample)
-    for domain, samples in domains.items():
-        if LEAST_IMAGES <= len(samples) < len(validation):
+    large = {domain: samples for domain, samples in domains.items() if LEAST_IMAGES <= len(samples) < len(validation)}
+    if not large:
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Path(scratch, "trial.eab")
+        write_bundle(bundle, manifest, contents)
+        for domain, samples in large.items():
             frozen, adapted = (_marks(bundle, samples, method) for method in ("none", "adapac"))
             if is_harm(frozen, adapted):
                 change = (domain.name, 100 * frozen.mean(), 100 * adapted.mean())

@@ -1,7 +1,7 @@
 """Choosing the stem that ships, by measuring each precision against fp32 on validation images."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from edge_adapt.errors import EdgeAdaptError
 from edge_adapt.images import Pixels
 from edge_adapt.sessions import open_session
 from edge_adapt_export.bank import unit
+from edge_adapt_export.calibration import paired_noise
 from edge_adapt_export.graphs import precision as convert
 from edge_adapt_export.graphs import surgery
 from edge_adapt_export.graphs.tracing import serialise
@@ -67,8 +68,7 @@ class Trial:
     def matches(self, exact: "Trial") -> bool:
         one_image = 1 / len(self.labels)
         # An unsure model has many close calls, which any rounding flips: allow a quarter of its error rate.
-        # Labels that differ at random move the accuracy by the square root of their number.
-        noise = one_image * (self.predicted != exact.predicted).sum() ** 0.5
+        noise = one_image * paired_noise(self.predicted, exact.predicted)
         return (
             self.cosine(exact) >= LEAST_COSINE
             and self.agreement(exact) >= min(LEAST_AGREEMENT, 1 - (1 - exact.accuracy) / 4) - one_image
@@ -80,7 +80,7 @@ def choose(
     precision: str,
     model: onnx.ModelProto,
     layout: surgery.Layout,
-    calibration: Sequence[Pixels],
+    calibration: Iterable[Pixels],
     exact: Trial,
     attempt: Callable[[Candidate], Trial],
 ) -> Trial:
@@ -104,12 +104,11 @@ def choose(
 
 
 def _candidates(
-    precision: str, model: onnx.ModelProto, layout: surgery.Layout, calibration: Sequence[Pixels]
+    precision: str, model: onnx.ModelProto, layout: surgery.Layout, calibration: Iterable[Pixels]
 ) -> Iterator[Candidate]:
     if precision == "fp16":
         yield Candidate("fp16", model, layout)
         return
+    folded, frames = surgery.fold_first_stride(model), list(calibration)
     for clip, float_layers in INT8_RECIPES:
-        yield Candidate(
-            "int8", convert.to_int8(surgery.fold_first_stride(model), calibration, clip, float_layers), layout
-        )
+        yield Candidate("int8", convert.to_int8(folded, frames, clip, float_layers), layout)

@@ -102,7 +102,9 @@ def _answer(job: Job, stream: streams.Stream) -> contenders.Answers:
 
 
 def run(job: Job) -> list[Row]:
-    path = job.bench.finished / f"{job.bench.case.name} {job.kind} {job.seed}of{job.bench.seeds} {job.method} {job.step}"
+    path = (
+        job.bench.finished / f"{job.bench.case.name} {job.kind} {job.seed}of{job.bench.seeds} {job.method} {job.step}"
+    )
     if not path.exists():
         rows = json.dumps(measure(job), default=float)
         with archive.replacing(path) as file:
@@ -221,7 +223,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="for the PyTorch baselines and split heads")
     parser.add_argument("--bfloat16", action="store_true", help="run the PyTorch baselines in mixed precision")
     parser.add_argument("--tuning-cases", type=int, help="tune the baselines on only the first so many models")
-    parser.add_argument("--resume", action="store_true", help="keep the streams that an earlier run into --out finished")
+    parser.add_argument(
+        "--resume", action="store_true", help="keep the streams that an earlier run into --out finished"
+    )
     parser.add_argument("--jobs", type=int, default=device.cores())
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()

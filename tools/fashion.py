@@ -16,16 +16,16 @@ BACKGROUND_PHOTONS = 0.5
 BLUR_RADIUS = 1.5
 
 
-def load(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+def load(folder: Path, part: str, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     images = gzip.decompress((folder / f"{part}-images-idx3-ubyte.gz").read_bytes())
-    labels = gzip.decompress((folder / f"{part}-labels-idx1-ubyte.gz").read_bytes())
-    return np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28), np.frombuffer(labels, np.uint8, offset=8)
+    labels = np.frombuffer(gzip.decompress((folder / f"{part}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
+    wanted = np.isin(labels, [CLASSES.index(name) for name in classes])
+    return np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28)[wanted], labels[wanted]
 
 
 def write(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
-    for name in CLASSES:
-        (folder / name).mkdir(parents=True, exist_ok=True)
     for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder / CLASSES[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / CLASSES[label] / f"{index}.png")
 
 
@@ -35,11 +35,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--train", type=int, default=12_000, help="training images")
     parser.add_argument("--test", type=int, default=4_000, help="images for each site")
+    parser.add_argument("--classes", nargs="+", choices=CLASSES, default=CLASSES)
     args = parser.parse_args()
-    images, labels = load(args.data, "train")
-    write(args.out / "train", images[: args.train], labels[: args.train])
+    images, labels = load(args.data, "train", args.classes)
+    write(args.out / "train", images[:-2000][: args.train], labels[:-2000][: args.train])
     write(args.out / "validation", images[-2000:], labels[-2000:])
-    images, labels = (part[: args.test] for part in load(args.data, "t10k"))
+    images, labels = (part[: args.test] for part in load(args.data, "t10k", args.classes))
     counts = np.random.default_rng(0).poisson(images / 255 * PHOTONS + BACKGROUND_PHOTONS)
     blurred = [Image.fromarray(image).filter(ImageFilter.GaussianBlur(BLUR_RADIUS)) for image in images]
     write(args.out / "clean", images, labels)

@@ -84,6 +84,15 @@ def one_rare(pools: Pools, rng: np.random.Generator) -> list[Stream]:
     return [draw(draw([shot for group in common for shot in group], rng, LENGTH - 12) + draw(rare, rng, 12), rng)]
 
 
+def long_tail(pools: Pools, rng: np.random.Generator) -> list[Stream]:
+    """A third of the classes never appear. Of the rest, the nth has 1/n of the commonest's frames."""
+    groups = _classes(pools, rng)
+    groups = groups[: len(groups) - len(groups) // 3]
+    shares = 1 / np.arange(1, len(groups) + 1)
+    counts = np.ceil(LENGTH * shares / shares.sum()).astype(int)
+    return [draw([shot for group, count in zip(groups, counts, strict=True) for shot in draw(group, rng, count)], rng)]
+
+
 def bursts(pools: Pools, rng: np.random.Generator) -> list[Stream]:
     return [[shot._replace(fault=faults.jitter) for shot in draw(pools.site, rng, 150) for _ in range(16)]]
 
@@ -128,6 +137,7 @@ KINDS: dict[str, Builder] = {
     "skew-90": functools.partial(skewed, share=0.9),
     "skew-99": functools.partial(skewed, share=0.99),
     "one-rare": one_rare,
+    "long-tail": long_tail,
     "bursts": bursts,
     "no-shift": lambda pools, rng: [draw(pools.home, rng)],
     **{

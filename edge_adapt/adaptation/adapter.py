@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edge_adapt.adaptation.audit import Audit
 from edge_adapt.adaptation.learner import BATCH, Learner, Outcome
 from edge_adapt.adaptation.saved import Saved, like, prefixed, under
 from edge_adapt.adaptation.scene import Change, Look, Scene
@@ -22,7 +23,11 @@ from edge_adapt.stem import Stem
 
 STILL_SAMPLING = 32
 """One in this many frames of a still scene still counts toward drift, so that dusk is noticed."""
+AUDIT_EVERY = 512
+RECENT_FRAMES = 64
 MIX_FRAMES = 256
+EVEN_PRIOR_FRAMES = 32
+"""A camera's usual mix of classes starts as this many frames of an even one."""
 REMEMBERED_MOVES = 3
 REMEMBERED = ("keys", "posteriors", "nearest_prototype")
 
@@ -41,7 +46,7 @@ class Shared:
 
 
 class Adapter(Saved):
-    SAVED = ("frames", "checksum", "last_key", "still", "unknown_share", "class_mix", "moves")
+    SAVED = ("frames", "checksum", "last_key", "still", "unknown_share", "class_mix", "recent", "moves")
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
@@ -51,7 +56,7 @@ class Adapter(Saved):
         self.still = 0
         self.unknown_share = 0.0
         self.class_mix = np.zeros(len(shared.head["classifier"]))
-        """Decaying counts of recent labels. They outlast a change of scene."""
+        """Decaying counts of the labels of frames that lay near their prototypes. They outlast a change of scene."""
         self.moves = np.zeros(REMEMBERED_MOVES, np.int64)
         """The frames at which the scene last moved. Nothing from before the first is remembered."""
         self.scene = Scene(shared.reference["look_variance"])
@@ -70,7 +75,25 @@ class Adapter(Saved):
         self._waiting = 0
         adapts = "moments" in shared.reference and shared.tuning.blend > 0
         self.statistics = SiteStatistics(shared.reference, shared.tuning) if adapts else None
-        self.site: np.ndarray | None = None
+        self._published: np.ndarray | None = None
+        self.recent = np.zeros_like(self.class_mix)
+        """Decaying counts of the latest labels."""
+        self._audit = Audit(len(self.class_mix))
+
+    @property
+    def site(self) -> np.ndarray | None:
+        """The statistics that the stem should use, or None for the source's."""
+        return None if self.suspended and not self.auditing else self._published
+
+    @property
+    def suspended(self) -> bool:
+        """Whether the frozen model should answer. Learning goes on."""
+        return self._audit.suspends
+
+    @property
+    def auditing(self) -> bool:
+        """Whether `observe` wants each frame's `frozen_label` among its answers."""
+        return self._audit.frames_left > 0
 
     def room(self) -> int:
         """The longest micro-batch that may come next: none straddles the end of a block."""
@@ -96,6 +119,11 @@ class Adapter(Saved):
             return [*flags, "repeat"]
         self.last_key, self.still = key.copy(), 0
         self.scene.add(seen.measures)
+        label = answer["posteriors"].argmax()
+        self.recent *= 1 - 1 / RECENT_FRAMES
+        self.recent[label] += 1
+        if self.auditing:
+            self._audit.count(label, answer["frozen_label"])
 
         # When most frames look unknown, the camera is the stranger, and statistics are the cure.
         self.unknown_share += (unknown - self.unknown_share) / 16
@@ -122,9 +150,8 @@ class Adapter(Saved):
         typical, deviation = self.learner.tensors["typical_similarity"]
         if answer["nearest_prototype"] >= typical - 2 * deviation:
             self.class_mix += label - self.class_mix / MIX_FRAMES
-        elif (seen := self.class_mix.sum()) >= MIX_FRAMES / 4:
-            return self.class_mix / seen
-        return label
+            return label
+        return (self.class_mix + EVEN_PRIOR_FRAMES / len(label)) / (self.class_mix.sum() + EVEN_PRIOR_FRAMES)
 
     def _sample(self, pixels: Pixels, classes: np.ndarray) -> None:
         statistics, shared = self.statistics, self._shared
@@ -132,7 +159,7 @@ class Adapter(Saved):
             shared.worker.submit(lambda: statistics.add(shared.stem.probe(pixels, statistics.site()), classes))
 
     def follow_scene(self) -> list[str]:
-        """At the end of a block, react to drift and hand new statistics to the stem. Return the events."""
+        """At the end of a block, react to drift, hand new statistics to the stem, and audit. Return the events."""
         events = []
         change = self.scene.check()
         if change is not Change.NONE and self._shared.tuning.follow_drift:
@@ -143,27 +170,40 @@ class Adapter(Saved):
                 self.moves = np.append(self.moves[1:], self.frames)
                 if self.statistics:
                     self.statistics.hurry()
+        suspended = self.suspended
+        self._audit.end_block(self.recent)
         if self.statistics and self.statistics.wants_publishing():
-            self.site = self.statistics.site()
+            self._published = self.statistics.site()
             events.append("statistics")
+        # With statistics, an audit needs another stem session, so it starts when that is replaced anyway.
+        due = "statistics" in events if self.statistics else self.frames % AUDIT_EVERY == BATCH
+        if due and self._shared.tuning.audit:
+            self._audit.begin(self.recent)
+        if self.suspended and not suspended:
+            events.append("suspension")
         return events
 
     def take_batch(self) -> Callable[[], Outcome]:
         """Empty the buffer, and return the update that learns from what it held."""
-        rows = {name: column[: self._waiting].copy() for name, column in self._pending.items()}
-        learner, oldest, self._waiting = self.learner, int(self.moves[0]), 0
-        return lambda: learner.update(rows, oldest) if len(rows["x"]) else Outcome()
+        rows, learner, oldest = self._pending_rows(), self.learner, int(self.moves[0])
+        recent = self.recent.copy()
+        self._waiting = 0
+        return lambda: learner.update(rows, oldest, recent) if len(rows["x"]) else Outcome()
+
+    def _pending_rows(self) -> Arrays:
+        return {name: column[: self._waiting].copy() for name, column in self._pending.items()}
 
     def state(self) -> Arrays:
         state = super().state() | prefixed("scene", self.scene.state()) | self.learner.state()
-        state |= prefixed("pending", {name: column[: self._waiting].copy() for name, column in self._pending.items()})
+        state |= prefixed("pending", self._pending_rows()) | prefixed("audit", self._audit.state())
         if self.statistics:
             state |= prefixed("statistics", self.statistics.state())
-        return state if self.site is None else state | {"site": self.site}
+        return state if self._published is None else state | {"site": self._published}
 
     def restore(self, state: Arrays) -> None:
         super().restore(state)
         self.scene.restore(under("scene", state))
+        self._audit.restore(under("audit", state))
         self.learner.restore(state)
         self._waiting = len(state["pending/frame"])
         if self._waiting > self.frames % BATCH:
@@ -172,4 +212,4 @@ class Adapter(Saved):
             column[: self._waiting] = like(column[: self._waiting], state[f"pending/{name}"], name)
         if self.statistics:
             self.statistics.restore(under("statistics", state))
-            self.site = like(self.statistics.moments, state["site"], "site") if "site" in state else None
+            self._published = like(self.statistics.moments, state["site"], "site") if "site" in state else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_adapt.adaptation.memory import Memory
+from edge_adapt.adaptation.mix import lead
 from edge_adapt.adaptation.saved import like, prefixed, under
 from edge_adapt.adaptation.tuning import Tuning
 from edge_adapt.archive import Arrays
@@ -19,6 +20,8 @@ EVEN_ENOUGH = (0.5, 0.7)
 SHIFTED = (0.1, 0.6)
 """In deviations of the source images' similarity to their nearest prototype."""
 UNSHIFTED_STRENGTH = 0.3
+SPARED = (0.1, 0.25)
+"""A class's handicap fades out as its `lead` in the latest frames rises through this range."""
 
 
 class Outcome(NamedTuple):
@@ -46,6 +49,7 @@ class Learner:
         self._engine, self._tuning = engine, tuning
         classes, width = head["classifier"].shape
         self.memory = Memory(slots, head["guard"].shape[1:], len(head["centre"]), width, classes)
+        self._recent = np.zeros(classes)
         self._weights: Arrays = {}
         for name, value in head.items():
             if name.startswith("start."):
@@ -65,7 +69,10 @@ class Learner:
         memory, (typical, deviation) = self.memory, self._head["typical_similarity"]
         shift = (typical - memory.columns["nearest_prototype"].sum() / max(memory.count, 1)) / deviation
         strength = float(np.interp(shift, SHIFTED, (UNSHIFTED_STRENGTH, 1))) if self._tuning.scale_by_shift else 1
-        return memory.tensors(self._tuning.rare_class_caution, strength)
+        # A shift sweeps frames into a few classes, and the vote would add to them. A class that leads the
+        # latest frames is spared, because it may well be what the camera sees.
+        handicap = self._tuning.handicap * memory.crowding() * np.interp(lead(self._recent), SPARED, (strength, 0))
+        return memory.tensors(self._tuning.rare_class_caution, strength) | {"handicap": handicap.astype(np.float32)}
 
     def answer(self, x: np.ndarray) -> Arrays:
         count = len(x)
@@ -91,9 +98,12 @@ class Learner:
             "novelty": np.array(novelty, np.float32),
         }
 
-    def update(self, rows: Arrays, oldest: int) -> Outcome:
-        """Remember a batch's new frames, drop those from before frame `oldest`, and take one step."""
-        memory = self.memory
+    def update(self, rows: Arrays, oldest: int, recent: np.ndarray) -> Outcome:
+        """Remember a batch's new frames, drop those from before frame `oldest`, and take one step.
+
+        `recent` counts the latest labels, with those of frames that the memory already holds.
+        """
+        memory, self._recent = self.memory, recent
         memory.detach()
         memory.forget_before(oldest)
         memory.add(rows)
@@ -126,10 +136,11 @@ class Learner:
         }
 
     def state(self) -> Arrays:
-        return prefixed("head", self._weights) | prefixed("memory", self.memory.state())
+        return prefixed("head", self._weights | {"recent": self._recent}) | prefixed("memory", self.memory.state())
 
     def restore(self, state: Arrays) -> None:
         saved = under("head", state)
         self._weights = {name: like(value, saved[name], name) for name, value in self._weights.items()}
+        self._recent = like(self._recent, saved["recent"], "recent")
         self.memory.restore(under("memory", state))
         self._publish()

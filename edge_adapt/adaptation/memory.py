@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from edge_adapt.adaptation.mix import effective_classes
 from edge_adapt.adaptation.saved import like
 from edge_adapt.archive import Arrays
 
 KNOWN_FRAMES = 8
 """A class with this many remembered frames has half of its full trust."""
+CHANCE_FRAMES = 5
+UNCROWDED = 0.8
 
 
 class Memory:
@@ -61,8 +64,13 @@ class Memory:
     def evenness(self) -> float:
         """1 if the classes are evenly remembered, falling to 0 when one class has everything."""
         shares = self.shares()
-        fractions = shares[shares > 0] / len(shares)
-        return float((np.exp(-(fractions * np.log(fractions)).sum()) - 1) / (len(shares) - 1))
+        return (effective_classes(shares) - 1) / (len(shares) - 1)
+
+    def crowding(self) -> np.ndarray:
+        """The log of how much more of the memory each class has than is usual for those present, or 0."""
+        frames = self.columns["posteriors"][: self.count].sum(0)
+        usual = self.count / effective_classes(frames)
+        return np.log(np.maximum((frames + CHANCE_FRAMES) / (usual + CHANCE_FRAMES) / UNCROWDED, 1)) * (self.count > 0)
 
     def tensors(self, cautious: bool, strength: float) -> Arrays:
         """What the head's maths reads of the memory."""

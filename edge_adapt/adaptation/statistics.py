@@ -6,6 +6,7 @@ one class would otherwise have that class's own signal normalised away.
 
 import numpy as np
 
+from edge_adapt.adaptation.mix import lead
 from edge_adapt.adaptation.saved import Saved
 from edge_adapt.adaptation.tuning import Tuning
 from edge_adapt.archive import Arrays
@@ -71,7 +72,7 @@ class SiteStatistics(Saved):
         if tuning.class_correction and self.probes:
             code = np.einsum("c,cr->r", self.shares, self._reference["class_codes"])
             expected = source + np.einsum("r,rmn->mn", code, self._reference["class_basis"])
-            variety = (1 - self.shares.max()) / (1 - 1 / len(self.shares))
+            variety = 1 - lead(self.shares).max()
         log_ratio = np.log(np.maximum(_variance(expected), 0.1 * _variance(source)) / _variance(self.moments)) / 2
         # Means carry the class more than variances do, so they are left alone where one class dominates.
         blend = np.array([[0.85 * variety**2], [0.7 + 0.3 * variety]]) * tuning.blend * self.probes / (self.probes + 4)

@@ -13,7 +13,11 @@ class Tuning:
     """Compare the site with source images of the same classes, and blend less when one class dominates."""
     exposure: bool = True
     """Undo a gross change of contrast fully, in the first layer."""
+    audit: bool = True
+    """Let the frozen model answer while adapting costs the dominant class frames."""
     vote_weight: float = 1.4
+    handicap: float = 1.5
+    """How hard a class is held back for having more than its share of the memory."""
     detail_weight: float = 0.55
     """Weight of an earlier stage's features beside the pooled ones."""
     step_size: float = 1.5

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from edge_adapt.head import ENGINES
 from edge_adapt.images import Preprocessing
 
 RUNTIME = ("engine", "provider", "head_device", "threads", "max_memory")
@@ -50,7 +51,7 @@ def preprocessing(args: argparse.Namespace, default: Preprocessing) -> Preproces
 
 def add_runtime(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("runtime")
-    group.add_argument("--engine", choices=("auto", "torch", "onnx"), help="what runs the head (default: auto)")
+    group.add_argument("--engine", choices=("auto", *ENGINES), help="what runs the head (default: auto)")
     group.add_argument("--provider", help="tensorrt, cuda, xnnpack, nnapi, coreml, cpu or auto (the default)")
     group.add_argument("--head-device", choices=("cpu", "cuda"), help="where the torch engine runs")
     group.add_argument("--threads", type=positive, metavar="N", help="the stem's threads (default: one a core)")

@@ -69,20 +69,20 @@ def classify(t: Tensors, features: Tensor) -> Tensor:
 
 
 def class_scores(t: Tensors, frame: Encoding, similarity: Tensor) -> Tensor:
-    """The frozen classifier's logits, less what the head and the neighbours hold against each class.
+    """The frozen classifier's logits, less what the head, the neighbours and the `handicap` hold against each class.
 
     Site evidence counts against a class only as far as the memory knows that class (`head_trust` and
     `vote_trust`), so a rare class keeps the frozen classifier's logit. With an empty memory, all do.
     """
     frozen = classify(t, frame.base)
-    change = classify(t, frame.adapted) - frozen
+    change, start = classify(t, frame.adapted) - frozen, frozen - t["handicap"]
     usable = (similarity < t["repeat_similarity"]) * t["memory_filled"]
     closeness, neighbours = (similarity + ABSENT * (1 - usable)).topk(NEIGHBOURS)
     votes = (t["memory_posteriors"][neighbours] * (closeness > -2)[:, :, None]).mean(1)
     vote = t["vote_weight"] * torch.log(votes + VOTE_FLOOR)
-    winner = (frozen + change + vote).argmax(1, keepdim=True)
+    winner = (start + change + vote).argmax(1, keepdim=True)
     return (
-        frozen
+        start
         + t["head_trust"] * (change - change.gather(1, winner))
         + t["vote_trust"] * (vote - vote.amax(1, keepdim=True))
     )

@@ -111,6 +111,27 @@ def test_the_memory_stays_bounded_and_its_rows_stay_whole(batches):
     assert state["posteriors"].argmax(1).tolist() == [seen[frame] for frame in state["frame"]]
 
 
+def test_only_a_class_with_more_than_is_usual_among_those_present_is_crowded():
+    even, swollen = Memory(300, (1,), 1, 1, 3), Memory(300, (1,), 1, 1, 3)
+    assert not even.crowding().any()
+    remember(even, [0, 1] * 100, 0)
+    remember(swollen, [0] * 200 + [1] * 50 + [2] * 50, 0)
+    usual = 300 * (2 / 3) ** (2 / 3) * (1 / 6) ** (1 / 3)
+    assert even.crowding() == pytest.approx([-np.log(0.8), -np.log(0.8), 0], rel=1e-4)
+    assert swollen.crowding() == pytest.approx([np.log(205 / (usual + 5) / 0.8), 0, 0], rel=1e-4)
+
+
+def test_a_crowded_class_is_held_back_only_once_the_camera_has_moved_on(bundle, clean):
+    threes, ones = ([sample.path for sample in clean if sample.label == name][:64] for name in ("three", "one"))
+    with Runtime(bundle, tuning=Tuning(follow_drift=False)) as runtime:
+        handicaps = []
+        for run in (threes, ones * 3):
+            list(runtime.stream(run))
+            handicaps.append(runtime._sources["default"].adapter.learner.tensors["handicap"])
+    assert not handicaps[0].any()
+    assert np.flatnonzero(handicaps[1]).tolist() == [runtime.labels.index("three")]
+
+
 def site_after(moments, classes):
     """Two channels of mean 0 and variance 1 overall. Class 0 has mean 0.5 in the second."""
     reference = {

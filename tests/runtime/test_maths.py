@@ -40,7 +40,7 @@ def test_layer_weights_scale_gradient_agreement_from_zero_to_one():
     assert maths.layer_weights(reliable, unreliable).tolist() == pytest.approx([1, 0.6 / 1.6, 0])
 
 
-def scores(vote_trust, similarity=0.5):
+def scores(vote_trust, similarity=0.5, handicap=(0.0, 0)):
     t = {
         "classifier": torch.eye(2),
         "classifier_bias": torch.zeros(2),
@@ -48,6 +48,7 @@ def scores(vote_trust, similarity=0.5):
         "memory_filled": torch.ones(8),
         "memory_posteriors": tensor([[0.0, 1]] * 6 + [[1.0, 0]] * 2),
         "vote_weight": tensor(2.0),
+        "handicap": tensor(handicap),
         "head_trust": torch.ones(2),
         "vote_trust": tensor(vote_trust),
     }
@@ -63,6 +64,10 @@ def test_the_vote_counts_against_a_class_as_far_as_it_is_trusted():
 
 def test_neighbours_cannot_outvote_a_class_that_the_memory_lacks():
     assert scores([0.0, 1.0]) == [1, 0.5]
+
+
+def test_the_handicap_comes_off_a_class_whatever_the_trust():
+    assert scores([0.0, 0.0], handicap=(0.75, 0)) == [0.25, 0.5]
 
 
 def test_repeats_of_a_frame_have_no_vote_on_it():

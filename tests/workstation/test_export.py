@@ -125,6 +125,7 @@ def test_a_model_that_site_statistics_harm_ships_without_them(digits, tmp_path, 
     with Runtime(tmp_path / "a.eab") as runtime:
         list(runtime.stream(sample.path for sample in validation[:128]))
         assert "site" not in learned(runtime)
+        assert runtime.bundle.manifest.site_offset is None
         assert learned(runtime)["memory/x"].size
 
 

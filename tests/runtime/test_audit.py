@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from PIL import Image
+from support import essence
+
+from edge_adapt import Runtime
+from edge_adapt.adaptation import audit
+from edge_adapt.adaptation.tuning import Tuning
+from edge_adapt.stem import Stem
+
+ONLY = np.eye(5)
+
+
+def audited(pairs):
+    """An audit of a camera that answers with class 0, after blocks of these (adapted, frozen) labels."""
+    check = audit.Audit(5)
+    check.begin(ONLY[0])
+    while check.frames_left:
+        for adapted, frozen in pairs:
+            check.count(adapted, frozen)
+        check.end_block(ONLY[0])
+    return check
+
+
+@pytest.mark.parametrize(
+    ("pairs", "suspends"),
+    [
+        ([(0, 0)] * 14 + [(1, 0)] * 2, True),
+        ([(0, 0)] * 14 + [(0, 1)] * 2, False),
+        ([(0, 0)] * 14 + [(1, 0), (0, 2)], False),
+        ([(label % 5, 0) for label in range(16)], False),
+        ([], False),
+    ],
+    ids=["loses", "wins", "draws", "ends a collapse", "still scene"],
+)
+def test_adapting_is_suspended_only_when_the_dominant_class_loses(pairs, suspends):
+    assert audited(pairs).suspends == suspends
+
+
+def test_a_suspension_ends_when_another_class_takes_over():
+    check = audited([(0, 0)] * 14 + [(1, 0)] * 2)
+    check.end_block(ONLY[0])
+    assert check.suspends
+    check.end_block(ONLY[3])
+    assert not check.suspends
+
+
+def test_an_even_mix_pays_for_no_audit():
+    check = audit.Audit(5)
+    check.begin(np.array([5, 4, 3, 3, 1]))
+    assert not check.frames_left
+
+
+@pytest.fixture
+def threes(digits, monkeypatch):
+    """Clean images of one class, and a stem whose site statistics turn a quarter of them into ones."""
+    run, one = Stem.run, np.asarray(Image.open(min((digits / "lab/one").iterdir())))
+
+    def harmful(self, frames, site=None, pin=True):
+        return run(self, [frame if site is None or frame.sum() // 3 % 4 else one for frame in frames], site, pin)
+
+    monkeypatch.setattr(Stem, "run", harmful)
+    return sorted((digits / "lab/three").iterdir()) * 4
+
+
+def test_the_frozen_model_takes_over_from_harmful_statistic(bundle, threes):
+    def right(**options):
+        with Runtime(bundle, **options) as runtime:
+            return np.mean([answer.label == "three" for answer in runtime.stream(threes)][128:])
+
+    assert right(tuning=Tuning(audit=False)) < right(method="none") == right()
+
+
+def test_shadow_mode_records_what_adapting_would_have_answered(bundle, threes):
+    with Runtime(bundle) as adapting, Runtime(bundle, method="shadow") as shadow:
+        assert [a.adapted_label for a in shadow.stream(threes)] == [a.label for a in adapting.stream(threes)]
+
+
+def test_a_restart_during_an_audit_changes_no_answer(bundle, threes, tmp_path):
+    reports, parts = [], []
+    with Runtime(bundle, on_batch=reports.append) as runtime:
+        whole = list(runtime.stream(threes))
+    for part in (threes[:53], threes[53:131], threes[131:]):
+        with Runtime(bundle, state=tmp_path) as runtime:
+            parts += runtime.stream(part)
+    assert any("suspension" in report.events for report in reports)
+    assert essence(parts) == essence(whole)
