@@ -40,6 +40,7 @@ def export(
     out: str | Path,
     *,
     validation: data.Data | None = None,
+    site: Sequence[Path] = (),
     labels: Sequence[str] | str | Path | None = None,
     preprocessing: Preprocessing | None = None,
     precision: str = "auto",
@@ -53,6 +54,7 @@ def export(
         model: Any module that takes normalised RGB images and ends in a linear classifier. It is not changed.
         source: The labelled images that it was trained on: one DATA argument, or one for each domain.
         validation: Labelled images that it was not trained on. By default, part of `source` is held back.
+        site: Any site images that it was trained to fit. The device then does not undo their shift.
         labels: The classes in the model's order, or a file of them. By default they are sorted.
         precision: One of `stems.PRECISIONS`.
         split: The stage of a timm model at which the head begins, or `input`. By default it is the pooling.
@@ -83,7 +85,9 @@ def export(
     tensors = job.head_tensors(chosen)
     probe = serialise(surgery.with_site(graph, layout, probe=True)) if layout.adapted else None
     sample = job.frames(job.source[: max(REFERENCE_IMAGES, 2 * len(splits.labels))], "statistics")
-    reference = measure_reference(sample, len(splits.labels), probe, list(layout.adapted.values()), device.cores())
+    fitted = job.answered(stem, site[:: len(site) // REFERENCE_IMAGES + 1])
+    widths = list(layout.adapted.values())
+    reference = measure_reference(sample, fitted, len(splits.labels), probe, widths, device.cores())
     pixels = blobs(preprocessing.size, CHECK_FRAMES)  # Synthetic, so that no source image ships.
     contents = stem.members | {
         members.HEAD: archive.pack(tensors),
@@ -138,6 +142,13 @@ class _Job:
 
     def frames(self, samples: Sequence[Sample], title: str) -> Iterator[tuple[Pixels, int]]:
         return ((pixels, self._indices[sample.label]) for sample, pixels in self._reader.read(samples, title))
+
+    def answered(self, stem: stems.Candidate, paths: Sequence[Path]) -> Iterator[tuple[Pixels, int]]:
+        """Unlabelled images, each with the model's label."""
+        for _, pixels in self._reader.read([Sample(path, "") for path in paths], "site"):
+            yield pixels, int(head.logits_of(self._classifier, self._pooled(stem(pixels))[None]).argmax())
+        if paths and self._reader.broken.issuperset(paths):
+            raise EdgeAdaptError("none of the site images can be read")
 
     @torch.no_grad()
     def _pooled(self, x: np.ndarray) -> np.ndarray:

@@ -222,6 +222,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=("onnx", "torch"), default="onnx")
     parser.add_argument("--device", default="cpu", help="for the PyTorch baselines and split heads")
     parser.add_argument("--bfloat16", action="store_true", help="run the PyTorch baselines in mixed precision")
+    parser.add_argument("--step", type=float, help="give the baselines this step size, and do not tune them")
     parser.add_argument("--tuning-cases", type=int, help="tune the baselines on only the first so many models")
     parser.add_argument(
         "--resume", action="store_true", help="keep the streams that an earlier run into --out finished"
@@ -244,7 +245,8 @@ def main() -> None:
     pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as scratch, pool:
         benches = [prepare(case, args, Path(scratch)) for case in chosen]
-        steps = tune(pool, benches[: args.tuning_cases], methods)
+        fixed = {method: args.step for method in methods if method in contenders.STEPS}
+        steps = fixed if args.step else tune(pool, benches[: args.tuning_cases], methods)
         jobs = [
             Job(bench, kind, seed, method, steps.get(method))
             for method in ("frozen", *methods)
@@ -256,7 +258,7 @@ def main() -> None:
         rows = run_all(pool, jobs, "streams")
     results = tables(rows)
     reporting.publish(
-        args.out, "accuracy", [*results, [{"tuned step size of": m, "is": str(s)} for m, s in steps.items()]], rows
+        args.out, "accuracy", [*results, [{"step size of": m, "is": str(s)} for m, s in steps.items()]], rows
     )
     if results[0]:
         plot(results[0], args.out / "accuracy.png")

@@ -21,7 +21,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no-exposure": {"exposure": False},
     "no-audit": {"audit": False},
     "no-vote": {"vote_weight": 0},
-    "no-handicap": {"handicap": 0},
+    "no-crowding-handicap": {"crowding_weight": 0},
+    "no-swelling-handicap": {"swelling_weight": 0},
     "no-earlier-stage": {"detail_weight": 0},
     "no-gradient-step": {"step_size": 0},
     "no-instance-loss": {"instance_weight": 0},
@@ -39,7 +40,7 @@ BASELINES: dict[str, Any] = {
     "tent": baselines.Tent,
     "t3a": baselines.T3A,
 }
-STEPS = {"tent": (3e-4, 1e-3, 3e-3), "t3a": (20, 100, 10**6), "whole-encoder": (1, 3)}
+STEPS = {"tent": (3e-4, 1e-3, 3e-3, 1e-2), "t3a": (20, 100, 10**6), "whole-encoder": (1, 3)}
 """What each baseline may choose its step size from. T3A's is the number of features kept for a class."""
 METHODS = ("adapac", *BASELINES, "whole-encoder", *ABLATIONS)
 

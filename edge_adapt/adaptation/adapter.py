@@ -29,7 +29,7 @@ MIX_FRAMES = 256
 EVEN_PRIOR_FRAMES = 32
 """A camera's usual mix of classes starts as this many frames of an even one."""
 REMEMBERED_MOVES = 3
-REMEMBERED = ("keys", "posteriors", "nearest_prototype")
+REMEMBERED = ("keys", "posteriors", "nearest_prototype", "classifier_label")
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,18 @@ class Learner:
         memory, (typical, deviation) = self.memory, self._head["typical_similarity"]
         shift = (typical - memory.columns["nearest_prototype"].sum() / max(memory.count, 1)) / deviation
         strength = float(np.interp(shift, SHIFTED, (UNSHIFTED_STRENGTH, 1))) if self._tuning.scale_by_shift else 1
-        # A shift sweeps frames into a few classes, and the vote would add to them. A class that leads the
-        # latest frames is spared, because it may well be what the camera sees.
-        handicap = self._tuning.handicap * memory.crowding() * np.interp(lead(self._recent), SPARED, (strength, 0))
-        return memory.tensors(self._tuning.rare_class_caution, strength) | {"handicap": handicap.astype(np.float32)}
+        return memory.tensors(self._tuning.rare_class_caution, strength) | {"handicap": self._handicap(strength)}
+
+    def _handicap(self, strength: float) -> np.ndarray:
+        """What comes off each class's logit.
+
+        A shift sweeps frames into a few classes, which crowd the memory. And a class that wins a few frames
+        wrongly can win their neighbours in turn, and swell. One that leads the latest frames is spared,
+        because it may well be what the camera sees.
+        """
+        tuning, memory = self._tuning, self.memory
+        handicap = strength * tuning.crowding_weight * memory.crowding() + tuning.swelling_weight * memory.swelling()
+        return (handicap * np.interp(lead(self._recent), SPARED, (1, 0))).astype(np.float32)
 
     def answer(self, x: np.ndarray) -> Arrays:
         count = len(x)

@@ -9,7 +9,9 @@ from edge_adapt.archive import Arrays
 KNOWN_FRAMES = 8
 """A class with this many remembered frames has half of its full trust."""
 CHANCE_FRAMES = 5
+"""Added to both sides of a ratio of counts, so that small counts say little."""
 UNCROWDED = 0.8
+UNSWOLLEN = 1.1
 
 
 class Memory:
@@ -24,6 +26,7 @@ class Memory:
             "embeddings": np.zeros((slots, width), np.float32),
             "reliable": np.zeros(slots, np.float32),
             "nearest_prototype": np.zeros(slots, np.float32),
+            "classifier_label": np.zeros(slots, np.int64),
             "frame": np.zeros(slots, np.int64),
         }
 
@@ -70,7 +73,13 @@ class Memory:
         """The log of how much more of the memory each class has than is usual for those present, or 0."""
         frames = self.columns["posteriors"][: self.count].sum(0)
         usual = self.count / effective_classes(frames)
-        return np.log(np.maximum((frames + CHANCE_FRAMES) / (usual + CHANCE_FRAMES) / UNCROWDED, 1)) * (self.count > 0)
+        return _excess(frames, usual, UNCROWDED) * (self.count > 0)
+
+    def swelling(self) -> np.ndarray:
+        """The log of how many more frames each class has than the classifier alone gave it, past an allowance, or 0."""
+        posteriors, first = (self.columns[name][: self.count] for name in ("posteriors", "classifier_label"))
+        now, before = (np.bincount(labels, minlength=posteriors.shape[1]) for labels in (posteriors.argmax(1), first))
+        return _excess(now, before, UNSWOLLEN)
 
     def tensors(self, cautious: bool, strength: float) -> Arrays:
         """What the head's maths reads of the memory."""
@@ -98,3 +107,7 @@ class Memory:
                 for name, column in self.columns.items()
             }
         )
+
+
+def _excess(frames: np.ndarray, usual: np.ndarray | float, allowed: float) -> np.ndarray:
+    return np.log(np.maximum((frames + CHANCE_FRAMES) / (usual + CHANCE_FRAMES) / allowed, 1))

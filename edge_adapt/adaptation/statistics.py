@@ -73,17 +73,34 @@ class SiteStatistics(Saved):
             code = np.einsum("c,cr->r", self.shares, self._reference["class_codes"])
             expected = source + np.einsum("r,rmn->mn", code, self._reference["class_basis"])
             variety = 1 - lead(self.shares).max()
+        first = slice(int(self._reference["first_channels"]))
+        expected = expected + self._trained_shift(self.moments - expected, first)
         log_ratio = np.log(np.maximum(_variance(expected), 0.1 * _variance(source)) / _variance(self.moments)) / 2
         # Means carry the class more than variances do, so they are left alone where one class dominates.
         blend = np.array([[0.85 * variety**2], [0.7 + 0.3 * variety]]) * tuning.blend * self.probes / (self.probes + 4)
         blend = blend.repeat(len(log_ratio), 1)
         # Darkness and haze scale the whole picture. Where that is gross, the first layer undoes all of it.
-        first = slice(int(self._reference["first_channels"]))
         gross = np.interp(abs(np.median(log_ratio[first])), GROSS_CONTRAST, (0, 1)) * tuning.exposure
         blend[:, first] += (1 - blend[:, first]) * gross * self.probes / (self.probes + 1)
         log_ratio -= np.clip(log_ratio, -SAMPLING_NOISE, SAMPLING_NOISE)
         scale, mean = np.clip(np.exp(blend[1] * log_ratio), 0.25, 8), self.moments[0]
         return np.stack([scale, mean + blend[0] * (expected[0] - mean) - scale * mean]).astype(np.float32)
+
+    def _trained_shift(self, shift: np.ndarray, first: slice) -> np.ndarray | float:
+        """The part of the site's shift that training already fitted the model to, and that must not be undone.
+
+        It is judged in the first layer, which no correction precedes.
+        """
+        trained = self._reference.get("trained_shift")
+        if trained is None:
+            return 0.0
+        seen, known = ((part / units(self._reference["moments"]))[:, first] for part in (shift, trained))
+        return trained * np.clip((seen * known).sum() / ((known * known).sum() + EPSILON), 0, 1)
+
+
+def units(moments: np.ndarray) -> np.ndarray:
+    """The natural size of each channel's mean and mean square, in which channels can be compared."""
+    return np.sqrt(moments[1] + 1e-8) ** np.array([[1], [2]])
 
 
 def _variance(moments: np.ndarray) -> np.ndarray:

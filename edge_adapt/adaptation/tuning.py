@@ -16,8 +16,10 @@ class Tuning:
     audit: bool = True
     """Let the frozen model answer while adapting costs the dominant class frames."""
     vote_weight: float = 1.4
-    handicap: float = 1.5
+    crowding_weight: float = 1.5
     """How hard a class is held back for having more than its share of the memory."""
+    swelling_weight: float = 8.0
+    """How hard a class is held back for having far more frames than the classifier alone gave it."""
     detail_weight: float = 0.55
     """Weight of an earlier stage's features beside the pooled ones."""
     step_size: float = 1.5

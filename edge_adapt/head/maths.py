@@ -148,6 +148,7 @@ def answer(t: Tensors, stages: Stages | None = None) -> Tensors:
         "nearest_prototype": cosine.amax((1, 2)),
         "nearest_memory": (similarity * t["memory_filled"]).amax(1),
         "keys": frame.key,
+        "classifier_label": classify(t, frame.base).argmax(1),
     }
 
 

@@ -32,6 +32,10 @@ class Recipe:
     """Pseudo-labels are divided by their class's share to this power, so that no class swallows another."""
     simulated_weight: float = 0.3
 
+    @property
+    def uses_site(self) -> bool:
+        return self.align or self.self_train
+
 
 RECIPES = {
     "robust": Recipe(),
@@ -113,7 +117,7 @@ class RecipeTrainer(SIDDATrainer):
 
     def losses(self, images: Tensor, labels: Tensor, target: Tensor | None) -> Losses:
         recipe, x = self._recipe, self._floats(images)
-        on_site = self._has_site and target is not None and (recipe.align or recipe.self_train)
+        on_site = self._has_site and target is not None and recipe.uses_site
         views = [augment.weak(x)] + ([augment.strong(x)] if recipe.strong else [])
         source_views, labels = len(views), labels.repeat(len(views))
         if on_site and target is not None:

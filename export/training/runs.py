@@ -196,6 +196,7 @@ class _Run:
 
     def finish(self) -> dict[str, Any]:
         self.trainer.scored_model().load_state_dict(self.best["weights"])
+        fits_site = RECIPES[self.settings.recipe].uses_site
         description = {
             "backbone": self.settings.backbone,
             "recipe": self.settings.recipe,
@@ -206,6 +207,7 @@ class _Run:
             "history": self.trainer.history,
             "train": [[str(path), label] for path, label in self.source.samples],
             "validation": [[str(path), label] for path, label in self.validation.samples],
+            "site": [str(path.resolve()) for path, _ in self.site.samples] if self.site and fits_site else [],
         }
         if ranks.rank() == 0:
             weights = backbones.unwrapped(self.trainer.scored_model()).state_dict()
@@ -248,7 +250,7 @@ def export_run(run: str | Path, out: str | Path, precision: str = "auto", split:
         train, held = (
             [Sample(Path(path), label) for path, label in description[name]] for name in ("train", "validation")
         )
-        backbone = description["backbone"]
+        backbone, site = description["backbone"], [Path(path) for path in description["site"]]
     except (ValueError, KeyError, TypeError) as error:
         raise EdgeAdaptError(f"{run / DESCRIPTION} is damaged: {error}") from error
     return export(
@@ -256,6 +258,7 @@ def export_run(run: str | Path, out: str | Path, precision: str = "auto", split:
         train,
         out,
         validation=held,
+        site=site,
         labels=labels,
         preprocessing=preprocessing,
         precision=precision,

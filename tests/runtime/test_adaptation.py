@@ -132,7 +132,7 @@ def test_a_crowded_class_is_held_back_only_once_the_camera_has_moved_on(bundle, 
     assert np.flatnonzero(handicaps[1]).tolist() == [runtime.labels.index("three")]
 
 
-def site_after(moments, classes):
+def site_after(moments, classes, **more):
     """Two channels of mean 0 and variance 1 overall. Class 0 has mean 0.5 in the second."""
     reference = {
         "moments": np.float32([[0, 0], [1, 1]]),
@@ -140,7 +140,7 @@ def site_after(moments, classes):
         "class_basis": np.float32([[[0, 0.5], [0, 0]]]),
         "first_channels": np.float32(1),
     }
-    statistics = SiteStatistics(reference, Tuning())
+    statistics = SiteStatistics(reference | more, Tuning())
     for _ in range(96):
         statistics.add(np.float32(moments), np.array(classes))
     return statistics.site()
@@ -155,6 +155,26 @@ def test_statistics_move_part_of_the_way_to_the_source():
 
 def test_a_camera_that_sees_one_class_has_nothing_normalised_away():
     np.testing.assert_allclose(site_after([[0, 0.5], [1, 1]], [1, 0]), [[1, 1], [0, 0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("moments", [[[1, 2], [2, 8]], [[0, 0], [1, 1]]], ids=["that site", "the source"])
+def test_a_model_trained_for_a_site_is_corrected_neither_there_nor_at_the_source(moments):
+    site = site_after(moments, [0.5, 0.5], trained_shift=np.float32([[1, 2], [1, 7]]))
+    np.testing.assert_allclose(site, [[1, 1], [0, 0]], atol=1e-4)
+
+
+def test_a_bundle_knows_the_site_that_it_was_trained_for(bundle, digits):
+    installed = [sample.path for sample in evaluation.shuffled(read_dataset(digits / "installed"))]
+    with Runtime(bundle) as runtime:
+        list(runtime.stream(installed))
+        assert abs(np.median(np.log(learned(runtime)["site"][0, :16]))) < 0.01
+
+
+def test_a_swelling_class_is_one_that_outgrows_the_classifiers_own_count():
+    memory = Memory(100, (1,), 1, 1, 3)
+    first, now = np.repeat([0, 1, 2], [60, 35, 5]), np.repeat([0, 1, 2], [35, 36, 29])
+    memory.add({"posteriors": np.eye(3)[now], "classifier_label": first, "frame": np.arange(100)})
+    assert memory.swelling() == pytest.approx([0, 0, np.log(34 / 10 / 1.1)])
 
 
 def test_a_gross_loss_of_contrast_is_undone_in_the_first_layer():
