@@ -77,7 +77,7 @@ class Adapter(Saved):
         self.statistics = SiteStatistics(shared.reference, shared.tuning) if adapts else None
         self._published: np.ndarray | None = None
         self.recent = np.zeros_like(self.class_mix)
-        """Decaying counts of the latest labels."""
+        """Decaying counts of the classifier's latest labels, which neither the vote nor the head can sway."""
         self._audit = Audit(len(self.class_mix))
 
     @property
@@ -119,11 +119,10 @@ class Adapter(Saved):
             return [*flags, "repeat"]
         self.last_key, self.still = key.copy(), 0
         self.scene.add(seen.measures)
-        label = answer["posteriors"].argmax()
         self.recent *= 1 - 1 / RECENT_FRAMES
-        self.recent[label] += 1
+        self.recent[answer["classifier_label"]] += 1
         if self.auditing:
-            self._audit.count(label, answer["frozen_label"])
+            self._audit.count(answer["posteriors"].argmax(), answer["frozen_label"])
 
         # When most frames look unknown, the camera is the stranger, and statistics are the cure.
         self.unknown_share += (unknown - self.unknown_share) / 16

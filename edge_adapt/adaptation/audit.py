@@ -24,7 +24,7 @@ def dominant(counts: np.ndarray) -> int:
 
 
 class Audit(Saved):
-    """`recent` is always the counts of the source's latest adapted labels."""
+    """`recent` is always the counts of the classifier's latest labels."""
 
     SAVED = ("tally", "frames_left", "harmed")
 

@@ -20,7 +20,8 @@ EVEN_ENOUGH = (0.5, 0.7)
 SHIFTED = (0.1, 0.6)
 """In deviations of the source images' similarity to their nearest prototype."""
 UNSHIFTED_STRENGTH = 0.3
-SPARED = (0.1, 0.25)
+CROWDING_SPARED = (0.08, 0.2)
+SWELLING_SPARED = (0.3, 0.45)
 """A class's handicap fades out as its `lead` in the latest frames rises through this range."""
 
 
@@ -78,9 +79,10 @@ class Learner:
         wrongly can win their neighbours in turn, and swell. One that leads the latest frames is spared,
         because it may well be what the camera sees.
         """
-        tuning, memory = self._tuning, self.memory
-        handicap = strength * tuning.crowding_weight * memory.crowding() + tuning.swelling_weight * memory.swelling()
-        return (handicap * np.interp(lead(self._recent), SPARED, (1, 0))).astype(np.float32)
+        tuning, memory, leads = self._tuning, self.memory, lead(self._recent)
+        crowded = memory.crowding() * np.interp(leads, CROWDING_SPARED, (strength * tuning.crowding_weight, 0))
+        swollen = memory.swelling() * np.interp(leads, SWELLING_SPARED, (tuning.swelling_weight, 0))
+        return (crowded + swollen).astype(np.float32)
 
     def answer(self, x: np.ndarray) -> Arrays:
         count = len(x)
@@ -109,7 +111,7 @@ class Learner:
     def update(self, rows: Arrays, oldest: int, recent: np.ndarray) -> Outcome:
         """Remember a batch's new frames, drop those from before frame `oldest`, and take one step.
 
-        `recent` counts the latest labels, with those of frames that the memory already holds.
+        `recent` counts the classifier's latest labels, repeats of remembered frames included.
         """
         memory, self._recent = self.memory, recent
         memory.detach()

@@ -132,6 +132,16 @@ def test_a_crowded_class_is_held_back_only_once_the_camera_has_moved_on(bundle, 
     assert np.flatnonzero(handicaps[1]).tolist() == [runtime.labels.index("three")]
 
 
+@pytest.mark.parametrize(("share", "spared"), [(0.3, False), (0.6, True)])
+def test_a_swelling_class_is_spared_only_on_the_classifiers_own_evidence(bundle, frames, share, spared):
+    with Runtime(bundle, tuning=Tuning(crowding_weight=0, step_size=0, vote_weight=0)) as runtime:
+        list(runtime.stream(frames[:128]))
+        learner = runtime._sources["default"].adapter.learner
+    learner.memory.columns["posteriors"][:] = np.eye(10)[0]
+    learner._recent = np.array([share, *[(1 - share) / 9] * 9])
+    assert (learner._handicap(1)[0] == 0) == spared
+
+
 def site_after(moments, classes, **more):
     """Two channels of mean 0 and variance 1 overall. Class 0 has mean 0.5 in the second."""
     reference = {
