@@ -122,7 +122,7 @@ class Adapter(Saved):
         self.recent *= 1 - 1 / RECENT_FRAMES
         self.recent[answer["classifier_label"]] += 1
         if self.auditing:
-            self._audit.count(answer["posteriors"].argmax(), answer["frozen_label"])
+            self._audit.count(int(answer["posteriors"].argmax()), int(answer["frozen_label"]))
 
         # When most frames look unknown, the camera is the stranger, and statistics are the cure.
         self.unknown_share += (unknown - self.unknown_share) / 16
