@@ -110,11 +110,12 @@ def test_several_threads_may_call_at_once(bundle, frames, live):
     assert sum(report.frames for report in reports) == 600
 
 
-def test_a_live_answer_does_not_wait_for_an_update(bundle, frames):
+def test_a_live_answer_does_not_wait_for_an_update(bundle, digits):
     release = threading.Event()
+    known = sorted((digits / "lab").glob("*/*.png"), key=lambda path: path.name)
     with Runtime(bundle, live=True) as runtime:
         runtime._worker.submit(lambda: release.wait(60))
-        answers = list(runtime.stream(frames[:200]))
+        answers = list(runtime.stream(known[:200]))
         assert learned(runtime)["memory/frame"].size == 0
         release.set()
     assert len(answers) == 200
