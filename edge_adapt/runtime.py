@@ -1,6 +1,7 @@
 """The per-frame path: decode, stem, head, answer, buffer, update."""
 
 import dataclasses
+import operator
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ import numpy as np
 from edge_adapt import bundle as members
 from edge_adapt import device
 from edge_adapt.adaptation.adapter import Adapter, Shared
+from edge_adapt.adaptation.exposure import Exposure
 from edge_adapt.adaptation.learner import BATCH, Learner
 from edge_adapt.adaptation.scene import BLOCK, looks
 from edge_adapt.adaptation.tuning import Tuning
@@ -103,7 +105,9 @@ class Runtime:
             resources.callback(self.bundle.close)
             self.labels = self.bundle.manifest.labels
             head, reference = self.bundle.arrays(members.HEAD), self.bundle.arrays(members.REFERENCE)
+            tuning = tuning or Tuning()
             with self.bundle.checked():
+                self._exposure = Exposure(reference) if tuning.exposure and method != "none" else None
                 engine = "torch" if head_device == "cuda" else engine
                 self.plan = make_plan(self.bundle, head, engine, max_memory, sources, reserve)
             self._most_sources = sources if max_memory else MAX_SOURCES
@@ -122,7 +126,7 @@ class Runtime:
                 self._stem.load_probe()  # Now, so that it stalls no answer and meets no other peak of memory.
             self._stem.check(frames=1, pin=self._pins(None))
             runner = open_engine(self.plan.engine, self.bundle, self.threads, head_device)
-            tuning, slots = tuning or Tuning(), NEIGHBOURS if method == "none" else self.plan.slots
+            slots = NEIGHBOURS if method == "none" else self.plan.slots
             self._shared = Shared(head, reference, self._stem, runner, self._worker, tuning, slots)
             self._frozen = Learner(head, runner, tuning, NEIGHBOURS)
             self._resources = resources.pop_all()
@@ -188,16 +192,20 @@ class Runtime:
 
     def _micro_batch(self, source: _Source, frames: Sequence[Frame]) -> list[Prediction]:
         adapter, meter = source.adapter, source.meter
-        pixels = [frame.pixels for frame in frames]
         shadow = self.method == "shadow"
         learn = self.method != "none" and not meter.status.paused
         compared = shadow or adapter.suspended or (learn and adapter.auditing)
-        twice = compared and adapter.site is not None
 
         self._backlogged |= len(frames) >= ANSWER_ROWS // 2
         started = time.perf_counter()
-        x = self._stem.run(pixels, adapter.site, self._pins(adapter) and not twice)
-        frozen_x = self._stem.run(pixels, None, pin=False) if twice else x
+        raw = [frame.pixels for frame in frames]
+        seen = looks(raw)
+        pixels = list(map(self._exposure.restored, raw, seen)) if self._exposure else raw
+        two_sites = compared and adapter.site is not None
+        pin = self._pins(adapter) and not two_sites
+        frozen_x = x = self._stem.run(pixels, adapter.site, pin)
+        if two_sites or (compared and any(map(operator.is_not, pixels, raw))):
+            frozen_x = self._stem.run(raw, None, pin)
         meter.spend(decode=sum(frame.decode_ms for frame in frames), stem=_since(started))
 
         started = time.perf_counter()
@@ -210,7 +218,7 @@ class Runtime:
         meter.spend(head=_since(started))
 
         started = time.perf_counter()
-        for row, (prediction, look) in enumerate(zip(predictions, looks(pixels), strict=True)):
+        for row, (prediction, look) in enumerate(zip(predictions, seen, strict=True)):
             answer = {name: values[row] for name, values in adapted.items()}
             if shadow:
                 prediction.adapted_label = self.labels[chosen["probabilities"][row].argmax()]

@@ -87,11 +87,11 @@ def export(
     sample = job.frames(job.source[: max(REFERENCE_IMAGES, 2 * len(splits.labels))], "statistics")
     fitted = job.answered(stem, site[:: len(site) // REFERENCE_IMAGES + 1])
     widths = list(layout.adapted.values())
-    reference = measure_reference(sample, fitted, len(splits.labels), probe, widths, device.cores())
+    of_pixels, of_channels = measure_reference(sample, fitted, len(splits.labels), probe, widths, device.cores())
     pixels = blobs(preprocessing.size, CHECK_FRAMES)  # Synthetic, so that no source image ships.
     contents = stem.members | {
         members.HEAD: archive.pack(tensors),
-        members.REFERENCE: archive.pack(reference),
+        members.REFERENCE: archive.pack(of_pixels | of_channels),
         members.CHECK: archive.pack({"pixels": pixels, "features": np.stack([stem(frame) for frame in pixels])}),
     }
     contents |= ({members.PROBE: probe} if probe else {}) | ({} if split else head.trace_graphs(tensors))
@@ -110,7 +110,7 @@ def export(
     )
     if probe and not split and rehearsal.statistics_harm(manifest, contents, job.validation):
         del contents[members.PROBE], contents[members.STEM_INPUT]
-        contents[members.REFERENCE] = archive.pack({"look_variance": reference["look_variance"]})
+        contents[members.REFERENCE] = archive.pack(of_pixels)
         manifest = dataclasses.replace(manifest, site_offset=None, report=report | {"adapted_layers": 0})
     write_bundle(out, manifest, contents)
     log.info("wrote %s (%.1f MB)", out, out.stat().st_size / 1e6)

@@ -1,4 +1,4 @@
-"""What the source looks like to the site statistics and to the drift signal."""
+"""What the source looks like to the exposure, the site statistics and the drift signal."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,42 +11,68 @@ from edge_adapt.images import Pixels
 from edge_adapt.sessions import open_session
 
 RANK = 32
+FLATTEST_SHARE = 0.02
+NEAR_FLATTEST = 1.4
+"""A frame is stretched only to the levels of images whose range is at most this many times the flattest."""
 
 Frames = Iterable[tuple[Pixels, int]]
 
 
 def measure_reference(
     source: Frames, site: Frames, classes: int, probe: bytes | None, widths: Sequence[int], threads: int
-) -> Arrays:
-    """Return the looks' variance and, with a probe, the adapted channels' moments.
+) -> tuple[Arrays, Arrays]:
+    """Return what is known of the pixels and, with a probe, of the adapted channels.
 
-    A class's moments are `moments + class_codes[class] @ class_basis`: low rank, to stay small with many classes.
     `site` holds any site images that the model was trained to fit, with its labels for them.
     """
-    channels = sum(widths)
     session = open_session(probe, threads) if probe else None
-    identity = np.stack([np.ones(channels), np.zeros(channels)]).astype(np.float32)
+    identity = np.repeat(np.array([[1], [0]], np.float32), sum(widths), 1)
+    seen, labels, fitted = [], [], []
+    sums = np.zeros((2, classes, *identity.shape), np.float32)
+    for is_site, frames in enumerate((source, site)):
+        for pixels, label in frames:
+            seen += looks([pixels])
+            labels.append(label)
+            fitted.append(is_site)
+            if session:
+                sums[is_site, label] += session.run(None, {"pixels": pixels[None], "site": identity})[0][:, 0]
+    counts = np.zeros((2, classes))
+    np.add.at(counts, (fitted, labels), 1)
 
-    def measure(pixels: Pixels) -> np.ndarray:
-        return session.run(None, {"pixels": pixels[None], "site": identity})[0][:, 0] if session else identity
+    pixel_facts = usual_levels(np.array([look.levels for look in seen]), np.array(labels))
+    pixel_facts["look_variance"] = np.var([look.measures for look in seen[: fitted.count(0)]], axis=0)
+    channel_facts = _moments(sums, counts) | {"first_channels": np.array(widths[0])} if session else {}
+    return _single(pixel_facts), _single(channel_facts)
 
-    sums, counts, seen = np.zeros((classes, 2, channels), np.float32), np.zeros((classes, 1, 1)), []
-    for pixels, label in source:
-        seen.append(looks([pixels])[0].measures)
-        counts[label] += 1
-        sums[label] += measure(pixels)
-    reference = {"look_variance": np.var(seen, axis=0)}
-    if session:
-        moments = sums.sum(0) / counts.sum()
-        # A class with few images is shrunk toward the average.
-        offsets, scale = (sums - counts * moments) / (counts + 1), units(moments)
-        left, strengths, right = np.linalg.svd((offsets / scale).reshape(classes, -1), full_matrices=False)
-        reference |= {
-            "moments": moments,
-            "first_channels": np.array(widths[0]),
-            "class_codes": (left * strengths)[:, :RANK],
-            "class_basis": right[:RANK].reshape(-1, 2, channels) * scale,
-        }
-        if shifts := [measure(pixels) - moments - offsets[label] for pixels, label in site]:
-            reference["trained_shift"] = np.mean(shifts, axis=0)
-    return {name: value.astype(np.float32) for name, value in reference.items()}
+
+def usual_levels(levels: np.ndarray, labels: np.ndarray) -> Arrays:
+    """The narrowest range that is usual, for the images as a whole or for any class, and levels to stretch to."""
+    spans = levels[:, 1] - levels[:, 0]
+    by_class = (np.median(spans[labels == label]) for label in np.unique(labels))
+    flattest = min(np.quantile(spans, FLATTEST_SHARE, method="lower"), *by_class)
+    near = levels[(spans >= flattest) & (spans <= NEAR_FLATTEST * spans[spans >= flattest].min())]
+    return {"flattest": np.array(flattest), "levels": near.mean(0)}
+
+
+def _moments(sums: np.ndarray, counts: np.ndarray) -> Arrays:
+    """From each class's sums and counts, of source and then of site images.
+
+    A class's moments are `moments + class_codes[class] @ class_basis`: low rank, to stay small with many classes.
+    """
+    (source, site), (source_counts, site_counts) = sums, counts[..., None, None]
+    moments = source.sum(0) / source_counts.sum()
+    # A class with few images is shrunk toward the average.
+    offsets, scale = (source - source_counts * moments) / (source_counts + 1), units(moments)
+    left, strengths, right = np.linalg.svd((offsets / scale).reshape(len(offsets), -1), full_matrices=False)
+    facts = {
+        "moments": moments,
+        "class_codes": (left * strengths)[:, :RANK],
+        "class_basis": right[:RANK].reshape(-1, *moments.shape) * scale,
+    }
+    if site_counts.any():
+        facts["trained_shift"] = (site - site_counts * offsets).sum(0) / site_counts.sum() - moments
+    return facts
+
+
+def _single(arrays: Arrays) -> Arrays:
+    return {name: value.astype(np.float32) for name, value in arrays.items()}

@@ -19,7 +19,7 @@ from edge_adapt_export.calibration import paired_noise
 
 LEAST_IMAGES = 100
 MOST_LOSS = 0.03
-STATISTICS_ALONE = Tuning(vote_weight=0, step_size=0)
+STATISTICS_ALONE = Tuning(exposure=False, audit=False, vote_weight=0, crowding_weight=0, swelling_weight=0, step_size=0)
 
 log = logging.getLogger(__name__)
 

@@ -171,11 +171,11 @@ class Adapter(Saved):
                     self.statistics.hurry()
         suspended = self.suspended
         self._audit.end_block(self.recent)
-        if self.statistics and self.statistics.wants_publishing():
+        # With statistics, an audit needs another stem session, so it starts when that is replaced anyway.
+        due = self.statistics.wants_publishing() if self.statistics else self.frames % AUDIT_EVERY == BATCH
+        if due and self.statistics:
             self._published = self.statistics.site()
             events.append("statistics")
-        # With statistics, an audit needs another stem session, so it starts when that is replaced anyway.
-        due = "statistics" in events if self.statistics else self.frames % AUDIT_EVERY == BATCH
         if due and self._shared.tuning.audit:
             self._audit.begin(self.recent)
         if self.suspended and not suspended:

@@ -12,48 +12,53 @@ from edge_adapt.adaptation.scene import BLOCK
 
 DOMINANT = 0.25
 """The `lead` past which a class dominates."""
+RIVAL = 0.08
+"""The `lead` past which another class could be the true one, with the dominant label its usual mistake."""
+LOST_FRAMES = {"dominant": 2, "rival": 3}
 PAIRS = 96
 MOST_FRAMES = 256
 """An audit ends after this many frames even if, as in a still scene, too few of them count."""
-LOST_FRAMES = 2
-NO_CLASS = -1
+OTHER_MIX = 0.25
+"""A verdict lapses when some class's share has moved this far from the audit's."""
 
 
-def dominant(counts: np.ndarray) -> int:
-    return int(counts.argmax()) if lead(counts).max() > DOMINANT else NO_CLASS
+def is_dominated(counts: np.ndarray) -> bool:
+    return bool(lead(counts).max() > DOMINANT)
+
+
+def is_harm(adapted: np.ndarray, frozen: np.ndarray) -> bool:
+    """Whether, going by each model's counts of labels, adapting costs a class that may be what the camera sees."""
+    lost, leads = frozen - adapted, lead(adapted)
+    dominant = (leads > DOMINANT) & (lost >= LOST_FRAMES["dominant"])
+    rival = (leads > 0) & (lead(adapted + frozen) > RIVAL) & (lost >= LOST_FRAMES["rival"])
+    return is_dominated(adapted) and bool((dominant | rival).any())
 
 
 class Audit(Saved):
     """`recent` is always the counts of the classifier's latest labels."""
 
-    SAVED = ("tally", "frames_left", "harmed")
+    SAVED = ("tally", "frames_left", "suspends")
 
     def __init__(self, classes: int) -> None:
         self.tally = np.zeros((2, classes), np.int64)
         """This audit's counts of adapted labels, then of frozen ones."""
         self.frames_left = 0
-        self.harmed = NO_CLASS
-        """The class for whose sake the frozen model answers."""
+        self.suspends = False
 
     def begin(self, recent: np.ndarray) -> None:
-        """Start an audit if one class dominates. A suspension holds until its verdict."""
-        if not self.frames_left and dominant(recent) != NO_CLASS:
+        """Start an audit if one class dominates, or to review a suspension, which holds until the verdict."""
+        if not self.frames_left and (self.suspends or is_dominated(recent)):
             self.tally, self.frames_left = np.zeros_like(self.tally), MOST_FRAMES
 
     def count(self, adapted: int, frozen: int) -> None:
         self.tally[(0, 1), (adapted, frozen)] += 1
 
     def end_block(self, recent: np.ndarray) -> None:
-        """Give the verdict when it is due. A suspension ends once its class no longer dominates."""
-        adapted, frozen = self.tally
+        """Give the verdict when it is due. A suspension ends once the camera sees another mix of classes."""
+        pairs = self.tally[0].sum()
         if self.frames_left:
-            self.frames_left = 0 if adapted.sum() >= PAIRS else self.frames_left - BLOCK
+            self.frames_left = 0 if pairs >= PAIRS else self.frames_left - BLOCK
             if not self.frames_left:
-                leader = dominant(adapted)
-                self.harmed = leader if frozen[leader] - adapted[leader] >= LOST_FRAMES else NO_CLASS
-        elif dominant(recent) != self.harmed:
-            self.harmed = NO_CLASS
-
-    @property
-    def suspends(self) -> bool:
-        return self.harmed != NO_CLASS
+                self.suspends = is_harm(*self.tally)
+        elif self.suspends:
+            self.suspends = bool(np.abs(self.tally / pairs - recent / recent.sum()).max(1).min() <= OTHER_MIX)

@@ -59,21 +59,19 @@ class Memory:
                 column[len(kept) :] = 0
             self.count = len(kept)
 
-    def shares(self) -> np.ndarray:
-        """Each class's share of the memory, where 1 is an even share."""
-        posteriors = self.columns["posteriors"][: self.count]
-        return posteriors.sum(0) * (posteriors.shape[1] / max(self.count, 1))
+    def frames(self) -> np.ndarray:
+        """How many frames of each class are remembered, going by their posteriors."""
+        return self.columns["posteriors"][: self.count].sum(0)
 
     def evenness(self) -> float:
         """1 if the classes are evenly remembered, falling to 0 when one class has everything."""
-        shares = self.shares()
-        return (effective_classes(shares) - 1) / (len(shares) - 1)
+        frames = self.frames()
+        return (effective_classes(frames) - 1) / (len(frames) - 1)
 
     def crowding(self) -> np.ndarray:
         """The log of how much more of the memory each class has than is usual for those present, or 0."""
-        frames = self.columns["posteriors"][: self.count].sum(0)
-        usual = self.count / effective_classes(frames)
-        return _excess(frames, usual, UNCROWDED) * (self.count > 0)
+        frames = self.frames()
+        return _excess(frames, self.count / effective_classes(frames), UNCROWDED) * (self.count > 0)
 
     def swelling(self) -> np.ndarray:
         """The log of how many more frames each class has than the classifier alone gave it, past an allowance, or 0."""
@@ -83,8 +81,8 @@ class Memory:
 
     def tensors(self, cautious: bool, strength: float) -> Arrays:
         """What the head's maths reads of the memory."""
-        shares = self.shares()
-        frames = shares * (self.count / len(shares))
+        frames = self.frames()
+        shares = frames * (len(frames) / max(self.count, 1))  # 1 is an even share.
         known = frames / (frames + KNOWN_FRAMES)
         trust = {"head_trust": np.minimum(shares, 1) ** 2, "vote_trust": known * np.minimum(2 * shares, 1)}
         if not cautious:

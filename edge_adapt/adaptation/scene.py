@@ -21,11 +21,15 @@ NEW_SCENE = 2.25
 SOURCE_FLOOR = 0.1
 """A fixed camera barely varies, so this share of the source's variance is added to the scene's."""
 BLANK_DEVIATION = 2.0
+OVERLAY_SHARE = 14
+"""One in this many rows is left out of a frame's levels, so that a caption or a lamp does not set them."""
 
 
 class Look(NamedTuple):
     measures: np.ndarray
     """Brightness, contrast, saturation, warmth, fine texture and sharpness."""
+    levels: tuple[int, int]
+    """The darkest and the brightest value."""
     blank: bool
     checksum: int
 
@@ -46,7 +50,9 @@ def looks(frames: Sequence[Pixels]) -> list[Look]:
     contrast, saturation, fine, coarse = np.log1p([deviations[1], saturation, fine, coarse])
     measures = np.array([means.sum(0) / 192, contrast, saturation, (means[0] - means[2]) / 64, fine, fine - coarse]).T
     blank = (deviations.max(0) < BLANK_DEVIATION).tolist()
-    return [Look(measures[index], blank[index], zlib.crc32(rows[index].data)) for index in range(len(rows))]
+    skipped = rows.shape[1] // OVERLAY_SHARE
+    low, high = np.sort(rows.min((2, 3)))[:, skipped].tolist(), np.sort(rows.max((2, 3)))[:, -1 - skipped].tolist()
+    return [Look(measures[i], (low[i], high[i]), blank[i], zlib.crc32(rows[i].data)) for i in range(len(rows))]
 
 
 class Change(enum.Enum):

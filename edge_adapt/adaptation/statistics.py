@@ -16,10 +16,8 @@ FIRST_FRAMES = 32
 SETTLED = 1024
 REFRESH = 4096
 WINDOW = 128
-GROSS_CONTRAST = (0.5, 0.8)
-"""The range of the log of the first layer's contrast ratio over which its full correction fades in."""
-SAMPLING_NOISE = 0.05
-"""So much of a log ratio of deviations is taken for chance, and left alone."""
+CHANCE_LEAD = 0.15
+"""A class can have this `lead` among a few probes of an even stream."""
 EPSILON = 1e-5
 
 
@@ -72,21 +70,18 @@ class SiteStatistics(Saved):
         if tuning.class_correction and self.probes:
             code = np.einsum("c,cr->r", self.shares, self._reference["class_codes"])
             expected = source + np.einsum("r,rmn->mn", code, self._reference["class_basis"])
-            variety = 1 - lead(self.shares).max()
-        first = slice(int(self._reference["first_channels"]))
-        expected = expected + self._trained_shift(self.moments - expected, first)
-        log_ratio = np.log(np.maximum(_variance(expected), 0.1 * _variance(source)) / _variance(self.moments)) / 2
+            variety = float(np.interp(lead(self.shares).max(), (CHANCE_LEAD, 1), (1, 0)))
+        expected = expected + self._trained_shift(self.moments - expected)
+        blend, offset = tuning.blend * self.probes / (self.probes + 4), self.moments[0] - expected[0]
         # Means carry the class more than variances do, so they are left alone where one class dominates.
-        blend = np.array([[0.85 * variety**2], [0.7 + 0.3 * variety]]) * tuning.blend * self.probes / (self.probes + 4)
-        blend = blend.repeat(len(log_ratio), 1)
-        # Darkness and haze scale the whole picture. Where that is gross, the first layer undoes all of it.
-        gross = np.interp(abs(np.median(log_ratio[first])), GROSS_CONTRAST, (0, 1)) * tuning.exposure
-        blend[:, first] += (1 - blend[:, first]) * gross * self.probes / (self.probes + 1)
-        log_ratio -= np.clip(log_ratio, -SAMPLING_NOISE, SAMPLING_NOISE)
-        scale, mean = np.clip(np.exp(blend[1] * log_ratio), 0.25, 8), self.moments[0]
-        return np.stack([scale, mean + blend[0] * (expected[0] - mean) - scale * mean]).astype(np.float32)
+        for_mean, for_variance = blend * variety**2, blend * (0.6 + 0.3 * variety)
+        # The variance of the two pooled. It damps a channel that a fault excites, but barely lifts a silenced one.
+        spread = _variance(self.moments) + variety**2 * (1 - for_mean) * offset**2
+        ratio = spread / np.maximum(_variance(expected), 0.1 * _variance(source))
+        scale = np.maximum((1 + for_variance * (ratio - 1)) ** -0.5, 0.25)
+        return np.stack([scale, expected[0] - scale * (expected[0] + for_mean * offset)]).astype(np.float32)
 
-    def _trained_shift(self, shift: np.ndarray, first: slice) -> np.ndarray | float:
+    def _trained_shift(self, shift: np.ndarray) -> np.ndarray | float:
         """The part of the site's shift that training already fitted the model to, and that must not be undone.
 
         It is judged in the first layer, which no correction precedes.
@@ -94,6 +89,7 @@ class SiteStatistics(Saved):
         trained = self._reference.get("trained_shift")
         if trained is None:
             return 0.0
+        first = slice(int(self._reference["first_channels"]))
         seen, known = ((part / units(self._reference["moments"]))[:, first] for part in (shift, trained))
         return trained * np.clip((seen * known).sum() / ((known * known).sum() + EPSILON), 0, 1)
 

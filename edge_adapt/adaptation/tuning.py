@@ -7,12 +7,12 @@ from dataclasses import dataclass
 class Tuning:
     """Zero or False switches a part off, which is how the ablation is run."""
 
-    blend: float = 0.35
+    blend: float = 0.4
     """How far the stem's statistics move from the source's toward the site's."""
     class_correction: bool = True
     """Compare the site with source images of the same classes, and blend less when one class dominates."""
     exposure: bool = True
-    """Undo a gross change of contrast fully, in the first layer."""
+    """Stretch a frame whose range is far narrower than the source's."""
     audit: bool = True
     """Let the frozen model answer while adapting costs the dominant class frames."""
     vote_weight: float = 1.4

@@ -33,8 +33,10 @@ PULL_TO_SOURCE = 0.02
 class Encoding(NamedTuple):
     base: Tensor
     """(n, d) pooled features."""
+    logits: Tensor
+    """(n, c) the frozen classifier's, from those."""
     adapted: Tensor
-    """(n, d) the same after the residual network."""
+    """(n, d) the features after the residual network."""
     key: Tensor
     """Unit vectors by which neighbours are found. The residual network does not move them."""
 
@@ -61,7 +63,7 @@ def encode(t: Tensors, x: Tensor, stages: Stages | None = None) -> Encoding:
     base, inputs, key = views(t, stages(t, x) if stages else x)
     hidden = torch.tanh(inputs @ t[WEIGHT + "hidden"])
     residual = hidden @ t[WEIGHT + "output"] + 0.1 * t[WEIGHT + "shift"]
-    return Encoding(base, base + residual * t["spread"][0], key)
+    return Encoding(base, classify(t, base), base + residual * t["spread"][0], key)
 
 
 def classify(t: Tensors, features: Tensor) -> Tensor:
@@ -74,8 +76,7 @@ def class_scores(t: Tensors, frame: Encoding, similarity: Tensor) -> Tensor:
     Site evidence counts against a class only as far as the memory knows that class (`head_trust` and
     `vote_trust`), so a rare class keeps the frozen classifier's logit. With an empty memory, all do.
     """
-    frozen = classify(t, frame.base)
-    change, start = classify(t, frame.adapted) - frozen, frozen - t["handicap"]
+    change, start = classify(t, frame.adapted) - frame.logits, frame.logits - t["handicap"]
     usable = (similarity < t["repeat_similarity"]) * t["memory_filled"]
     closeness, neighbours = (similarity + ABSENT * (1 - usable)).topk(NEIGHBOURS)
     votes = (t["memory_posteriors"][neighbours] * (closeness > -2)[:, :, None]).mean(1)
@@ -148,7 +149,7 @@ def answer(t: Tensors, stages: Stages | None = None) -> Tensors:
         "nearest_prototype": cosine.amax((1, 2)),
         "nearest_memory": (similarity * t["memory_filled"]).amax(1),
         "keys": frame.key,
-        "classifier_label": classify(t, frame.base).argmax(1),
+        "classifier_label": frame.logits.argmax(1),
     }
 
 

@@ -5,6 +5,7 @@ from PIL import Image
 from support import learned, same_arrays
 
 from edge_adapt import Runtime, evaluation
+from edge_adapt.adaptation.learner import Learner
 from edge_adapt.adaptation.memory import Memory
 from edge_adapt.adaptation.statistics import SiteStatistics
 from edge_adapt.adaptation.tuning import Tuning
@@ -132,14 +133,18 @@ def test_a_crowded_class_is_held_back_only_once_the_camera_has_moved_on(bundle, 
     assert np.flatnonzero(handicaps[1]).tolist() == [runtime.labels.index("three")]
 
 
-@pytest.mark.parametrize(("share", "spared"), [(0.3, False), (0.6, True)])
-def test_a_swelling_class_is_spared_only_on_the_classifiers_own_evidence(bundle, frames, share, spared):
-    with Runtime(bundle, tuning=Tuning(crowding_weight=0, step_size=0, vote_weight=0)) as runtime:
-        list(runtime.stream(frames[:128]))
+@pytest.mark.parametrize(("share", "spared"), [(0.3, False), (0.7, True)])
+def test_a_swelling_class_is_spared_only_on_the_classifiers_own_evidence(bundle, clean, monkeypatch, share, spared):
+    answer, threes = Learner.answer, round(128 * share)
+    paths = [s.path for s in clean if s.label == "three"][:threes] + [s.path for s in clean if s.label != "three"]
+    with Runtime(bundle, tuning=Tuning(crowding_weight=0, audit=False)) as runtime:
+        three = runtime.labels.index("three")
+        all_threes = np.eye(10, dtype=np.float32)[[three] * 8]
+        monkeypatch.setattr(Learner, "answer", lambda self, x: answer(self, x) | {"posteriors": all_threes[: len(x)]})
+        list(runtime.stream(evaluation.shuffled(paths[:128])))
         learner = runtime._sources["default"].adapter.learner
-    learner.memory.columns["posteriors"][:] = np.eye(10)[0]
-    learner._recent = np.array([share, *[(1 - share) / 9] * 9])
-    assert (learner._handicap(1)[0] == 0) == spared
+    learner.memory.columns["posteriors"][:] = all_threes[0]
+    assert (learner._handicap(1)[three] == 0) == spared
 
 
 def site_after(moments, classes, **more):
@@ -158,9 +163,13 @@ def site_after(moments, classes, **more):
 
 def test_statistics_move_part_of_the_way_to_the_source():
     scale, shift = site_after([[0, 2], [1, 8]], [0.5, 0.5])[:, 1]
-    blend = 0.35 * 96 / 100
-    assert scale == pytest.approx(np.exp(-blend * (np.log(2) - 0.05)), rel=1e-4)
-    assert scale * 2 + shift == pytest.approx(2 * (1 - 0.85 * blend), rel=1e-4)
+    blend = 0.4 * 96 / 100
+    assert scale == pytest.approx((1 + 0.9 * blend * (4 + (1 - blend) * 2**2 - 1)) ** -0.5, rel=1e-4)
+    assert scale * 2 + shift == pytest.approx(scale * 2 * (1 - blend), rel=1e-4)
+
+
+def test_a_channel_that_a_fault_has_silenced_is_barely_amplified():
+    assert site_after([[0, 0], [1, 0]], [0.5, 0.5])[0, 1] == pytest.approx(1.24, abs=0.01)
 
 
 def test_a_camera_that_sees_one_class_has_nothing_normalised_away():
@@ -185,8 +194,3 @@ def test_a_swelling_class_is_one_that_outgrows_the_classifiers_own_count():
     first, now = np.repeat([0, 1, 2], [60, 35, 5]), np.repeat([0, 1, 2], [35, 36, 29])
     memory.add({"posteriors": np.eye(3)[now], "classifier_label": first, "frame": np.arange(100)})
     assert memory.swelling() == pytest.approx([0, 0, np.log(34 / 10 / 1.1)])
-
-
-def test_a_gross_loss_of_contrast_is_undone_in_the_first_layer():
-    scale, shift = site_after([[1, 0], [1.04, 1]], [0.5, 0.5])[:, 0]
-    assert (scale * 0.2, scale + shift) == pytest.approx((1, 0), abs=0.07)

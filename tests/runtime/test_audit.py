@@ -29,11 +29,23 @@ def audited(pairs):
         ([(0, 0)] * 14 + [(0, 1)] * 2, False),
         ([(0, 0)] * 14 + [(1, 0), (0, 2)], False),
         ([(label % 5, 0) for label in range(16)], False),
+        ([(0, 0)] * 10 + [(1, 1)] * 4 + [(0, 1)] * 2, True),
+        ([(0, 0)] * 3 + [(1, 1)] * 5 + [(0, 1)] * 8, True),
+        ([(0, 1)] * 16, False),
         ([], False),
     ],
-    ids=["loses", "wins", "draws", "ends a collapse", "still scene"],
+    ids=[
+        "loses",
+        "wins",
+        "draws",
+        "ends a collapse",
+        "takes from a rival",
+        "swaps the leader",
+        "cures a collapse",
+        "still scene",
+    ],
 )
-def test_adapting_is_suspended_only_when_the_dominant_class_loses(pairs, suspends):
+def test_adapting_is_suspended_only_when_a_class_that_may_be_the_common_one_loses(pairs, suspends):
     assert audited(pairs).suspends == suspends
 
 
@@ -43,6 +55,13 @@ def test_a_suspension_ends_when_another_class_takes_over():
     assert check.suspends
     check.end_block(ONLY[3])
     assert not check.suspends
+
+
+def test_a_suspension_for_a_rival_holds_while_the_frozen_models_mix_does():
+    check = audited([(0, 0)] * 3 + [(1, 1)] * 5 + [(0, 1)] * 8)
+    for recent in ([11, 5, 0, 0, 0], [7, 9, 0, 0, 0], [3, 13, 0, 0, 0]):
+        check.end_block(np.array(recent))
+    assert check.suspends
 
 
 def test_an_even_mix_pays_for_no_audit():
@@ -63,7 +82,7 @@ def threes(digits, monkeypatch):
     return sorted((digits / "lab/three").iterdir()) * 4
 
 
-def test_the_frozen_model_takes_over_from_harmful_statistic(bundle, threes):
+def test_the_frozen_model_takes_over_from_harmful_statistics(bundle, threes):
     def right(**options):
         with Runtime(bundle, **options) as runtime:
             return np.mean([answer.label == "three" for answer in runtime.stream(threes)][128:])

@@ -53,9 +53,7 @@ def scores(vote_trust, similarity=0.5, handicap=(0.0, 0)):
         "vote_trust": tensor(vote_trust),
     }
     features = tensor([[1.0, 0.5]])
-    return maths.class_scores(t, maths.Encoding(features, features, features), torch.full((1, 8), similarity))[
-        0
-    ].tolist()
+    return maths.class_scores(t, maths.Encoding(*[features] * 4), torch.full((1, 8), similarity))[0].tolist()
 
 
 def test_the_vote_counts_against_a_class_as_far_as_it_is_trusted():
