@@ -46,7 +46,7 @@ class Bench:
     machine: contenders.Machine
     seeds: int
     finished: Path
-    """The folder that keeps each finished job's rows."""
+    """The folder that keeps each finished job's rows, for this bundle and these settings."""
 
 
 class Job(NamedTuple):
@@ -75,7 +75,10 @@ def prepare(case: cases.Case, args: argparse.Namespace, scratch: Path) -> Bench:
         domains[sample.path.parent.parent].append(shot)
     pools = streams.Pools(shots[: len(site)], list(domains.values()), shots[len(site) + len(home) :])
     machine = contenders.Machine(args.engine, args.device, args.bfloat16)
-    return Bench(case, pools, path, machine, args.seeds, args.out / FINISHED)
+    settings = repr((cases.bundle_id(case.bundle), case, machine, args.seeds, args.unknown))
+    finished = args.out / FINISHED / f"{case.name}-{zlib.crc32(settings.encode()):08x}"
+    finished.mkdir(parents=True, exist_ok=True)
+    return Bench(case, pools, path, machine, args.seeds, finished)
 
 
 @functools.cache
@@ -102,9 +105,7 @@ def _answer(job: Job, stream: streams.Stream) -> contenders.Answers:
 
 
 def run(job: Job) -> list[Row]:
-    path = (
-        job.bench.finished / f"{job.bench.case.name} {job.kind} {job.seed}of{job.bench.seeds} {job.method} {job.step}"
-    )
+    path = job.bench.finished / f"{job.kind} {job.seed} {job.method} {job.step}"
     if not path.exists():
         rows = json.dumps(measure(job), default=float)
         with archive.replacing(path) as file:
@@ -240,7 +241,6 @@ def main() -> None:
 
     if not args.resume:
         shutil.rmtree(args.out / FINISHED, ignore_errors=True)
-    (args.out / FINISHED).mkdir(parents=True, exist_ok=True)
 
     pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
     with tempfile.TemporaryDirectory() as scratch, pool:

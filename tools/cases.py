@@ -1,6 +1,7 @@
 """What a benchmark runs on: a bundle with its images, given directly or exported from the PACS models."""
 
 import argparse
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +58,10 @@ def _pacs_case(args: argparse.Namespace, domain: str, whole: bool) -> Case:
 
 
 def manifest_of(path: Path) -> Manifest:
-    bundle = Bundle(path)
-    bundle.close()
-    return bundle.manifest
+    with contextlib.closing(Bundle(path)) as bundle:
+        return bundle.manifest
+
+
+def bundle_id(path: Path) -> str:
+    with contextlib.closing(Bundle(path)) as bundle:
+        return bundle.id
