@@ -12,10 +12,12 @@ from edge_adapt.adaptation.scene import BLOCK
 
 DOMINANT = 0.25
 """The `lead` past which a class dominates."""
-RIVAL = 0.08
-"""The `lead` past which another class could be the true one, with the dominant label its usual mistake."""
+RIVAL = 0.06
+"""The frozen `lead` past which another class could be the true one, with the dominant label its usual mistake."""
 LOST_FRAMES = {"dominant": 2, "rival": 3}
 PAIRS = 96
+EARLY_PAIRS = 32
+"""From this many on, harm suspends at once. Only a whole audit can clear it."""
 MOST_FRAMES = 256
 """An audit ends after this many frames even if, as in a still scene, too few of them count."""
 OTHER_MIX = 0.25
@@ -30,7 +32,9 @@ def is_harm(adapted: np.ndarray, frozen: np.ndarray) -> bool:
     """Whether, going by each model's counts of labels, adapting costs a class that may be what the camera sees."""
     lost, leads = frozen - adapted, lead(adapted)
     dominant = (leads > DOMINANT) & (lost >= LOST_FRAMES["dominant"])
-    rival = (leads > 0) & (lead(adapted + frozen) > RIVAL) & (lost >= LOST_FRAMES["rival"])
+    # A cure empties the label onto which a fault had collapsed the frozen model, and puts another in the lead.
+    cured = (leads <= 0) & (adapted.argmax() != frozen.argmax())
+    rival = (lead(frozen) > RIVAL) & ~cured & (lost >= LOST_FRAMES["rival"])
     return is_dominated(adapted) and bool((dominant | rival).any())
 
 
@@ -60,5 +64,7 @@ class Audit(Saved):
             self.frames_left = 0 if pairs >= PAIRS else self.frames_left - BLOCK
             if not self.frames_left:
                 self.suspends = is_harm(*self.tally)
+            elif pairs >= EARLY_PAIRS:
+                self.suspends |= is_harm(*self.tally)
         elif self.suspends:
             self.suspends = bool(np.abs(self.tally / pairs - recent / recent.sum()).max(1).min() <= OTHER_MIX)

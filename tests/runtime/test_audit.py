@@ -30,6 +30,7 @@ def audited(pairs):
         ([(0, 0)] * 14 + [(1, 0), (0, 2)], False),
         ([(label % 5, 0) for label in range(16)], False),
         ([(0, 0)] * 10 + [(1, 1)] * 4 + [(0, 1)] * 2, True),
+        ([(0, 0)] * 11 + [(0, 1)] * 5, True),
         ([(0, 0)] * 3 + [(1, 1)] * 5 + [(0, 1)] * 8, True),
         ([(0, 1)] * 16, False),
         ([], False),
@@ -40,6 +41,7 @@ def audited(pairs):
         "draws",
         "ends a collapse",
         "takes from a rival",
+        "empties a rival",
         "swaps the leader",
         "cures a collapse",
         "still scene",
@@ -47,6 +49,17 @@ def audited(pairs):
 )
 def test_adapting_is_suspended_only_when_a_class_that_may_be_the_common_one_loses(pairs, suspends):
     assert audited(pairs).suspends == suspends
+
+
+def test_plain_harm_suspends_before_the_audit_is_over():
+    check, verdicts = audit.Audit(5), []
+    check.begin(ONLY[0])
+    for lost in (2, 2, 0, 0, 0, -4):
+        for frame in range(16):
+            check.count(int(frame < lost), int(frame < -lost))
+        check.end_block(ONLY[0])
+        verdicts.append(check.suspends)
+    assert verdicts == [False, True, True, True, True, False]
 
 
 def test_a_suspension_ends_when_another_class_takes_over():
