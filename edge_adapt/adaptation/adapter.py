@@ -24,6 +24,8 @@ from edge_adapt.stem import Stem
 STILL_SAMPLING = 32
 """One in this many frames of a still scene still counts toward drift, so that dusk is noticed."""
 AUDIT_EVERY = 512
+FAMILIAR = 0.25
+"""The share of unknown frames under which the mix of labels is taken for the camera's, and not for a fault's."""
 RECENT_FRAMES = 64
 MIX_FRAMES = 256
 EVEN_PRIOR_FRAMES = 32
@@ -169,15 +171,15 @@ class Adapter(Saved):
                 self.moves = np.append(self.moves[1:], self.frames)
                 if self.statistics:
                     self.statistics.hurry()
-        suspended = self.suspended
-        self._audit.end_block(self.recent)
+        suspended, familiar = self.suspended, self.unknown_share < FAMILIAR
+        self._audit.end_block(self.recent, familiar)
         # With statistics, an audit needs another stem session, so it starts when that is replaced anyway.
         due = self.statistics.wants_publishing() if self.statistics else self.frames % AUDIT_EVERY == BATCH
         if due and self.statistics:
             self._published = self.statistics.site()
             events.append("statistics")
         if due and self._shared.tuning.audit:
-            self._audit.begin(self.recent)
+            self._audit.begin(self.recent, familiar)
         if self.suspended and not suspended:
             events.append("suspension")
         return events

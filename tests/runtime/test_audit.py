@@ -11,14 +11,14 @@ from edge_adapt.stem import Stem
 ONLY = np.eye(5)
 
 
-def audited(pairs):
+def audited(pairs, familiar=False):
     """An audit of a camera that answers with class 0, after blocks of these (adapted, frozen) labels."""
     check = audit.Audit(5)
-    check.begin(ONLY[0])
+    check.begin(ONLY[0], familiar)
     while check.frames_left:
         for adapted, frozen in pairs:
             check.count(adapted, frozen)
-        check.end_block(ONLY[0])
+        check.end_block(ONLY[0], familiar)
     return check
 
 
@@ -53,33 +53,42 @@ def test_adapting_is_suspended_only_when_a_class_that_may_be_the_common_one_lose
 
 def test_plain_harm_suspends_before_the_audit_is_over():
     check, verdicts = audit.Audit(5), []
-    check.begin(ONLY[0])
+    check.begin(ONLY[0], familiar=False)
     for lost in (2, 2, 0, 0, 0, -4):
         for frame in range(16):
             check.count(int(frame < lost), int(frame < -lost))
-        check.end_block(ONLY[0])
+        check.end_block(ONLY[0], familiar=False)
         verdicts.append(check.suspends)
     assert verdicts == [False, True, True, True, True, False]
 
 
 def test_a_suspension_ends_when_another_class_takes_over():
     check = audited([(0, 0)] * 14 + [(1, 0)] * 2)
-    check.end_block(ONLY[0])
+    check.end_block(ONLY[0], familiar=False)
     assert check.suspends
-    check.end_block(ONLY[3])
+    check.end_block(ONLY[3], familiar=False)
     assert not check.suspends
 
 
 def test_a_suspension_for_a_rival_holds_while_the_frozen_models_mix_does():
     check = audited([(0, 0)] * 3 + [(1, 1)] * 5 + [(0, 1)] * 8)
     for recent in ([11, 5, 0, 0, 0], [7, 9, 0, 0, 0], [3, 13, 0, 0, 0]):
-        check.end_block(np.array(recent))
+        check.end_block(np.array(recent), familiar=False)
     assert check.suspends
+
+
+@pytest.mark.parametrize("familiar", [True, False])
+def test_a_common_class_short_of_dominant_is_protected_where_labels_can_be_believed(familiar):
+    check = audit.Audit(5)
+    check.begin(np.array([6, 3, 3, 2, 2]), familiar)
+    assert bool(check.frames_left) == familiar
+    pairs = [(0, 0)] * 6 + [(1, 0)] * 2 + [(label, label) for label in (1, 2, 3, 4)] * 2
+    assert audited(pairs, familiar).suspends == familiar
 
 
 def test_an_even_mix_pays_for_no_audit():
     check = audit.Audit(5)
-    check.begin(np.array([5, 4, 3, 3, 1]))
+    check.begin(np.array([5, 4, 3, 3, 1]), familiar=True)
     assert not check.frames_left
 
 
