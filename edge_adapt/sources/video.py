@@ -22,6 +22,8 @@ from edge_adapt.sources.base import Source, SourceSpec
 TIMEOUT_SECONDS = 10.0
 BACK_OFF_SECONDS = (0.5, 15.0)
 _RECORDINGS = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v")
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+"""Before version 19, which Python 3.10 cannot have, PyAV refuses a title that is not UTF-8 unless it is given this."""
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,9 @@ class Video(Source):
             downloaded = location.lower().startswith("http") and location.lower().split("?")[0].endswith(_RECORDINGS)
             self._reconnects = not downloaded
             # Without nobuffer, the seconds of a camera's video that FFmpeg probes arrive at once, and stale.
-            options = {"rtsp_transport": "tcp"} | ({} if downloaded else {"fflags": "nobuffer", "fpsprobesize": "0"})
+            options = {} if downloaded else {"fflags": "nobuffer", "fpsprobesize": "0"}
+            if location.lower().startswith("rtsp"):
+                options["rtsp_transport"] = "tcp"
             self._open_options = {"timeout": TIMEOUT_SECONDS, "container_options": options}
         elif location != "-" and Path(location).is_char_device():
             self._target, self._open_options, self._reconnects = location, {"format": "v4l2"}, True
@@ -72,7 +76,7 @@ class Video(Source):
             wait = min(2 * wait, BACK_OFF_SECONDS[1])
 
     def _frames(self, runtime: Runtime, stop: threading.Event) -> Iterator[Frame | Failure]:
-        with av.open(self._target, metadata_errors="replace", **self._open_options) as container:
+        with av.open(self._target, **_ANY_METADATA, **self._open_options) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 if self._reconnects:
                     return

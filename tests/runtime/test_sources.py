@@ -70,6 +70,12 @@ def test_a_phone_video_is_made_upright_and_then_cropped(bundle, clip, tmp_path):
     assert np.abs(found.astype(int) - expected).mean() < 3
 
 
+def test_a_video_whose_title_is_not_utf_8_is_read(bundle, clip, tmp_path):
+    title = os.fsdecode("title=Entrée".encode("latin-1"))
+    subprocess.run(ffmpeg("-i", clip, "-metadata", title, tmp_path / "titled.avi"), check=True)
+    assert [frame.id for frame in read(bundle, tmp_path / "titled.avi")] == list(range(40))
+
+
 def test_a_file_that_is_no_video_gives_one_error(bundle, tmp_path):
     (tmp_path / "a.mp4").write_text("hello")
     [failure] = read(bundle, tmp_path / "a.mp4")
