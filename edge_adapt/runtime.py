@@ -200,7 +200,8 @@ class Runtime:
         started = time.perf_counter()
         raw = [frame.pixels for frame in frames]
         seen = looks(raw)
-        pixels = list(map(self._exposure.restored, raw, seen)) if self._exposure else raw
+        exposure = self._exposure if learn or adapter.has_learned else None
+        pixels = list(map(exposure.restored, raw, seen)) if exposure else raw
         two_sites = compared and adapter.site is not None
         pin = self._pins(adapter) and not two_sites
         frozen_x = x = self._stem.run(pixels, adapter.site, pin)
@@ -319,7 +320,7 @@ class Runtime:
         return list(self._sources.values()) if name is None else [self._source(name)]
 
     def pause(self, source: str | None = None) -> None:
-        """Stop learning, for one source or all that are open. Answers still use what was learned."""
+        """Stop learning, for one source or all that are open. Answers still use what was learned, if anything."""
         with self._lock:
             for chosen in self._chosen(source):
                 chosen.meter.status.paused = True

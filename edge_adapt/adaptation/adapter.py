@@ -88,6 +88,11 @@ class Adapter(Saved):
         return None if self.suspended and not self.auditing else self._published
 
     @property
+    def has_learned(self) -> bool:
+        """Whether any frame has been learned from. Until then, a paused source is the frozen model."""
+        return bool(self.last_key.any())
+
+    @property
     def suspended(self) -> bool:
         """Whether the frozen model should answer. Learning goes on."""
         return self._audit.suspends

@@ -76,3 +76,15 @@ def test_the_frozen_model_is_given_the_frame_as_it_came(bundle, night):
     with Runtime(bundle, method="none") as frozen, Runtime(bundle, method="shadow") as shadow:
         expected, found = ([answer[:2] for answer in essence(r.stream(night[0]))] for r in (frozen, shadow))
     assert found == expected
+
+
+def test_a_pause_keeps_the_stretch_and_a_reset_then_leaves_the_frozen_model(bundle, night):
+    frames, labels = night
+    with Runtime(bundle, method="none") as frozen, Runtime(bundle) as runtime:
+        expected = [answer.top for answer in frozen.stream(frames)]
+        list(runtime.stream(frames[:4]))
+        runtime.pause()
+        paused = np.mean([answer.label == label for answer, label in zip(runtime.stream(frames), labels, strict=True)])
+        runtime.reset()
+        assert [answer.top for answer in runtime.stream(frames)] == expected
+    assert paused > np.mean([top[0].label == label for top, label in zip(expected, labels, strict=True)]) + 0.25
