@@ -10,7 +10,7 @@ from edge_adapt.adaptation.mix import lead
 from edge_adapt.adaptation.saved import Saved
 from edge_adapt.adaptation.scene import BLOCK
 
-DOMINANT = 0.25
+DOMINANT = 0.3
 """The `lead` past which a class dominates."""
 COMMON = 0.15
 """The `lead` past which a class is protected while frames look familiar, so that their labels can be believed."""

@@ -51,6 +51,11 @@ def test_adapting_is_suspended_only_when_a_class_that_may_be_the_common_one_lose
     assert audited(pairs).suspends == suspends
 
 
+def test_a_class_that_leads_a_shuffled_stream_by_chance_has_no_rivals():
+    adapted, frozen = np.array([[8, 14, 17, 13, 38, 3, 3], [3, 21, 22, 12, 26, 1, 11]])
+    assert not audit.is_harm(adapted, frozen, familiar=False)
+
+
 def test_plain_harm_suspends_before_the_audit_is_over():
     check, verdicts = audit.Audit(5), []
     check.begin(ONLY[0], familiar=False)
