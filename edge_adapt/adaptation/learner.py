@@ -51,12 +51,14 @@ class Learner:
         classes, width = head["classifier"].shape
         self.memory = Memory(slots, head["guard"].shape[1:], len(head["centre"]), width, classes)
         self._recent = np.zeros(classes)
-        self._weights: Arrays = {}
+        self._start: Arrays = {}
+        """The head at rest, as the exporter left it. A refused step discredits those before it, so it leads here."""
         for name, value in head.items():
             if name.startswith("start."):
                 short = name.removeprefix("start.")
-                self._weights |= {WEIGHT + short: value, "velocity." + short: np.zeros_like(value)}
+                self._start |= {WEIGHT + short: value, "velocity." + short: np.zeros_like(value)}
                 self._head["limit." + short] = np.array(head["limit." + short] * tuning.step_limit, np.float32)
+        self._weights = self._start
         self._publish()
 
     def _publish(self) -> None:
@@ -123,7 +125,7 @@ class Learner:
         stepped = {name: result[f"new_{name}"] for name in self._weights}
         finite = all(np.isfinite(value).all() for value in result.values())
         accepted = finite and self._passes_guard(result["guard_answers"])
-        self._weights = stepped if accepted else self._backed_off()
+        self._weights = stepped if accepted else self._start
         if finite:
             for name in ("posteriors", "embeddings", "reliable"):
                 memory.columns[name][slots] = result[name][: len(slots)]
@@ -135,15 +137,6 @@ class Learner:
         """Whether the head still gets the bundle's source frames right, bar a third of one class's worth."""
         allowed = max(1, len(answers) * min(0.05, 0.33 / len(self._head["classifier"])))
         return not self._tuning.guard or (answers != self._head["guard_labels"]).sum() <= allowed
-
-    def _backed_off(self) -> Arrays:
-        """The weights before a refused step, a tenth of the way back to the source's, and at rest."""
-        return {
-            name: value + 0.1 * (self._head["start." + name.removeprefix(WEIGHT)] - value)
-            if name.startswith(WEIGHT)
-            else np.zeros_like(value)
-            for name, value in self._weights.items()
-        }
 
     def state(self) -> Arrays:
         return prefixed("head", self._weights | {"recent": self._recent}) | prefixed("memory", self.memory.state())

@@ -87,6 +87,15 @@ def test_the_guard_rolls_back_a_ruinous_step(bundle, frames):
         assert runtime.status()["default"].rollbacks == sum("rollback" in report.events for report in reports) > 0
 
 
+def test_a_rollback_also_drops_the_steps_that_led_to_it(bundle, frames, tmp_path):
+    with Runtime(bundle, state=tmp_path) as runtime:
+        list(runtime.stream(frames[:192]))
+        assert learned(runtime)["head/weight.output"].any()
+    with Runtime(bundle, state=tmp_path, tuning=Tuning(step_size=1e4, step_limit=1e3)) as runtime:
+        list(runtime.stream(frames[192:256]))
+        assert not learned(runtime)["head/weight.output"].any()
+
+
 def remember(memory, labels, first):
     frame = np.arange(first, first + len(labels))
     memory.add({"posteriors": np.eye(3)[labels], "frame": frame, "x": frame[:, None]})
