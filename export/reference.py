@@ -11,9 +11,11 @@ from edge_adapt.images import Pixels
 from edge_adapt.sessions import open_session
 
 RANK = 32
-FLATTEST_SHARE = 0.02
+UNUSUAL_SHARE = 0.02
 NEAR_FLATTEST = 1.4
 """A frame is stretched only to the levels of images whose range is at most this many times the flattest."""
+ANCHOR_SPREAD = 8
+"""A darkest or brightest level is an anchor if it varies by no more than this among the usual images."""
 
 Frames = Iterable[tuple[Pixels, int]]
 
@@ -46,12 +48,22 @@ def measure_reference(
 
 
 def usual_levels(levels: np.ndarray, labels: np.ndarray) -> Arrays:
-    """The narrowest range that is usual, for the images as a whole or for any class, and levels to stretch to."""
+    """The narrowest usual range, levels to stretch to, and the anchors, which are 255 and 0 where there are none."""
     spans = levels[:, 1] - levels[:, 0]
-    by_class = (np.median(spans[labels == label]) for label in np.unique(labels))
-    flattest = min(np.quantile(spans, FLATTEST_SHARE, method="lower"), *by_class)
+    flattest = _usual(spans, labels)[0]
     near = levels[(spans >= flattest) & (spans <= NEAR_FLATTEST * spans[spans >= flattest].min())]
-    return {"flattest": np.array(flattest), "levels": near.mean(0)}
+    lows, highs = (_usual(level, labels) for level in levels.T)
+    anchors = [lows[1] if np.ptp(lows) <= ANCHOR_SPREAD else 255, highs[0] if np.ptp(highs) <= ANCHOR_SPREAD else 0]
+    return {"flattest": np.array(flattest), "levels": near.mean(0), "anchors": np.array(anchors)}
+
+
+def _usual(values: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """The least and the most that is usual, for the images as a whole or for any class."""
+    by_class = [np.median(values[labels == label]) for label in np.unique(labels)]
+    return (
+        min(np.quantile(values, UNUSUAL_SHARE, method="lower"), *by_class),
+        max(np.quantile(values, 1 - UNUSUAL_SHARE, method="higher"), *by_class),
+    )
 
 
 def _moments(sums: np.ndarray, counts: np.ndarray) -> Arrays:
