@@ -73,8 +73,9 @@ def classify(t: Tensors, features: Tensor) -> Tensor:
 def class_scores(t: Tensors, frame: Encoding, similarity: Tensor) -> Tensor:
     """The frozen classifier's logits, less what the head, the neighbours and the `handicap` hold against each class.
 
-    Site evidence counts against a class only as far as the memory knows that class (`head_trust` and
-    `vote_trust`), so a rare class keeps the frozen classifier's logit. With an empty memory, all do.
+    Site evidence counts against the classifier's label only as far as the memory knows that class (`head_trust`
+    and `vote_trust`), so a rare class keeps its frames. It counts at least as much against every other class,
+    or one that the memory hardly knows would win by default.
     """
     change, start = classify(t, frame.adapted) - frame.logits, frame.logits - t["handicap"]
     usable = (similarity < t["repeat_similarity"]) * t["memory_filled"]
@@ -82,11 +83,9 @@ def class_scores(t: Tensors, frame: Encoding, similarity: Tensor) -> Tensor:
     votes = (t["memory_posteriors"][neighbours] * (closeness > -2)[:, :, None]).mean(1)
     vote = t["vote_weight"] * torch.log(votes + VOTE_FLOOR)
     winner = (start + change + vote).argmax(1, keepdim=True)
-    return (
-        start
-        + t["head_trust"] * (change - change.gather(1, winner))
-        + t["vote_trust"] * (vote - vote.amax(1, keepdim=True))
-    )
+    own = frame.logits.argmax(1, keepdim=True)
+    head_trust, vote_trust = (torch.maximum(t[name], t[name][own]) for name in ("head_trust", "vote_trust"))
+    return start + head_trust * (change - change.gather(1, winner)) + vote_trust * (vote - vote.amax(1, keepdim=True))
 
 
 def prototype_similarity(t: Tensors, features: Tensor) -> Tensor:

@@ -12,15 +12,17 @@ from edge_adapt.datasets import read_dataset
 from edge_adapt_export import faults
 from edge_adapt_export.reference import usual_levels
 
-FULL_RANGE = Exposure({"flattest": np.float32(200), "levels": np.float32([0, 255])})
+NO_ANCHORS = (255, 0)
+ANCHORS = strategies.sampled_from([NO_ANCHORS, (0, 0), (255, 255), (3, 250)])
 
 
 def ramp(low, high):
     return np.tile(np.linspace(low, high, 56).round().astype(np.uint8)[:, None], (56, 1, 3))
 
 
-def restored(pixels):
-    return FULL_RANGE.restored(pixels, looks([pixels])[0])
+def restored(pixels, anchors=NO_ANCHORS):
+    reference = {"flattest": np.float32(200), "levels": np.float32([0, 255]), "anchors": np.float32(anchors)}
+    return Exposure(reference).restored(pixels, looks([pixels])[0])
 
 
 @pytest.mark.parametrize("levels", [(0, 55), (140, 195), (200, 255)], ids=["dark", "hazy", "washed out"])
@@ -40,10 +42,24 @@ def test_a_caption_does_not_hide_the_dark():
     assert np.array_equal(restored(pixels)[4:], ramp(0, 255)[4:])
 
 
-@given(strategies.integers(0, 255), strategies.integers(0, 255))
-def test_a_stretch_keeps_the_order_of_values_and_has_a_bounded_gain(first, second):
+@pytest.mark.parametrize(
+    ("anchors", "levels"), [((0, 0), (0, 220)), ((255, 255), (55, 255)), ((55, 220), (55, 220))], ids=str
+)
+def test_only_an_anchored_end_is_put_back(anchors, levels):
+    assert np.abs(restored(ramp(55, 220), anchors).astype(int) - ramp(*levels)).max() <= 1
+
+
+def test_a_level_is_an_anchor_only_if_nearly_all_images_and_every_class_share_it():
+    levels = np.array([[low % 3, 150 + low] for low in range(99)] + [[90, 200]])
+    assert usual_levels(levels, np.zeros(100))["anchors"].tolist() == [2, 0]
+    assert usual_levels(255 - levels[:, ::-1], np.zeros(100))["anchors"].tolist() == [255, 253]
+    assert usual_levels(levels, np.arange(100) == 99)["anchors"].tolist() == list(NO_ANCHORS)
+
+
+@given(strategies.integers(0, 255), strategies.integers(0, 255), ANCHORS)
+def test_a_stretch_keeps_the_order_of_values_and_has_a_bounded_gain(first, second, anchors):
     low, high = sorted((first, second))
-    row = restored(ramp(low, high))[0, :, 0].astype(int)
+    row = restored(ramp(low, high), anchors)[0, :, 0].astype(int)
     assert (np.diff(row) >= 0).all()
     assert high - low <= np.ptp(row) <= MOST_GAIN * (high - low) + 1
 

@@ -64,6 +64,22 @@ def test_neighbours_cannot_outvote_a_class_that_the_memory_lacks():
     assert scores([0.0, 1.0]) == [1, 0.5]
 
 
+def test_a_class_that_the_memory_lacks_does_not_win_by_default():
+    t = {
+        "classifier": torch.eye(3),
+        "classifier_bias": torch.zeros(3),
+        "repeat_similarity": tensor(0.95),
+        "memory_filled": torch.ones(8),
+        "memory_posteriors": tensor([[0.0, 0, 1]] * 8),
+        "vote_weight": tensor(1.0),
+        "handicap": torch.zeros(3),
+        "head_trust": torch.ones(3),
+        "vote_trust": tensor([1.0, 0, 1]),
+    }
+    frame = maths.Encoding(*[tensor([[6.0, 5, 0]])] * 4)
+    assert maths.class_scores(t, frame, torch.full((1, 8), 0.5)).argmax() == 0
+
+
 def test_the_handicap_comes_off_a_class_whatever_the_trust():
     assert scores([0.0, 0.0], handicap=(0.75, 0)) == [0.25, 0.5]
 
