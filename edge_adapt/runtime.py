@@ -107,7 +107,7 @@ class Runtime:
             head, reference = self.bundle.arrays(members.HEAD), self.bundle.arrays(members.REFERENCE)
             tuning = tuning or Tuning()
             with self.bundle.checked():
-                self._exposure = Exposure(reference) if tuning.exposure and method != "none" else None
+                self._exposure = Exposure(reference) if tuning.exposure else None
                 engine = "torch" if head_device == "cuda" else engine
                 self.plan = make_plan(self.bundle, head, engine, max_memory, sources, reserve)
             self._most_sources = sources if max_memory else MAX_SOURCES
@@ -214,6 +214,7 @@ class Runtime:
         if compared:
             frozen = self._frozen.answer(frozen_x)
             adapted["frozen_label"] = frozen["probabilities"].argmax(1)
+            adapted["frozen_nearest"] = frozen["nearest_prototype"]
         chosen = frozen if adapter.suspended else adapted
         predictions = self._predictions(frames, frozen if shadow else chosen, adapter.frames)
         meter.spend(head=_since(started))

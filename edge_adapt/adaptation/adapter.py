@@ -99,7 +99,7 @@ class Adapter(Saved):
 
     @property
     def auditing(self) -> bool:
-        """Whether `observe` wants each frame's `frozen_label` among its answers."""
+        """Whether `observe` wants each frame's `frozen_label` and `frozen_nearest` among its answers."""
         return self._audit.frames_left > 0
 
     def room(self) -> int:
@@ -129,7 +129,8 @@ class Adapter(Saved):
         self.recent *= 1 - 1 / RECENT_FRAMES
         self.recent[answer["classifier_label"]] += 1
         if self.auditing:
-            self._audit.count(int(answer["posteriors"].argmax()), int(answer["frozen_label"]))
+            labels = (int(answer["posteriors"].argmax()), int(answer["frozen_label"]))
+            self._audit.count(labels, (self._nearness(answer), self._nearness(answer, "frozen_nearest")))
 
         # When most frames look unknown, the camera is the stranger, and statistics are the cure.
         self.unknown_share += (unknown - self.unknown_share) / 16
@@ -147,14 +148,18 @@ class Adapter(Saved):
         self._waiting += 1
         return flags
 
+    def _nearness(self, answer: Arrays, name: str = "nearest_prototype") -> float:
+        """A frame's similarity to its nearest prototype, in deviations from what is typical of source images."""
+        typical, deviation = self.learner.tensors["typical_similarity"]
+        return float((answer[name] - typical) / deviation)
+
     def _likely_classes(self, answer: Arrays) -> np.ndarray:
         """A frame's class as the statistics should take it: its label, or else this camera's usual mix.
 
         A gross fault can push every frame into one class, but it leaves them far from that class's prototypes.
         """
         label = np.arange(len(self.class_mix)) == answer["posteriors"].argmax()
-        typical, deviation = self.learner.tensors["typical_similarity"]
-        if answer["nearest_prototype"] >= typical - 2 * deviation:
+        if self._nearness(answer) >= -2:
             self.class_mix += label - self.class_mix / MIX_FRAMES
             return label
         return (self.class_mix + EVEN_PRIOR_FRAMES / len(label)) / (self.class_mix.sum() + EVEN_PRIOR_FRAMES)

@@ -14,9 +14,14 @@ DOMINANT = 0.3
 """The `lead` past which a class dominates."""
 COMMON = 0.15
 """The `lead` past which a class is protected while frames look familiar, so that their labels can be believed."""
+CHANCE = 0.45
+"""Among n labels, a class's `lead` strays by about this over √n. An audit costs time, so chance starts none."""
 RIVAL = 0.06
 """The frozen `lead` past which another class could be the true one, with the dominant label its usual mistake."""
 LOST_FRAMES = {"dominant": 2, "other": 3}
+AT_HOME = -1.5
+STRAYING = 0.7
+"""Like `AT_HOME`, a mean nearness to the prototypes: deviations from that of source images."""
 PAIRS = 96
 EARLY_PAIRS = 32
 """From this many on, harm suspends at once. Only a whole audit can clear it."""
@@ -26,48 +31,59 @@ OTHER_MIX = 0.25
 """A verdict lapses when some class's share has moved this far from the audit's."""
 
 
-def protected(counts: np.ndarray, familiar: bool) -> np.ndarray:
-    """Which classes have enough of these labels for an audit to guard them."""
-    return lead(counts) > (COMMON if familiar else DOMINANT)
-
-
-def is_harm(adapted: np.ndarray, frozen: np.ndarray, familiar: bool) -> bool:
-    """Whether, going by each model's counts of labels, adapting costs a class that may be what the camera sees."""
+def harmed_classes(adapted: np.ndarray, frozen: np.ndarray, familiar: bool, watched: np.ndarray) -> np.ndarray:
+    """Going by each model's counts of labels, the classes that lose by adapting and may be what the camera sees."""
     leads = lead(adapted)
     dominant = leads > DOMINANT
     # A cure empties the label onto which a fault had collapsed the frozen model, and puts another in the lead.
     cured = (leads <= 0) & (adapted.argmax() != frozen.argmax())
-    rival = dominant.any() & (lead(frozen) > RIVAL) & ~cured
-    too_many = np.where(dominant, LOST_FRAMES["dominant"], LOST_FRAMES["other"])
-    return bool(((protected(adapted, familiar) | rival) & (frozen - adapted >= too_many)).any())
+    rival = dominant.any() & (lead(frozen) > RIVAL)
+    protected = dominant | (familiar & (leads > COMMON)) | ((rival | watched) & ~cured)
+    return protected & (frozen - adapted >= np.where(dominant, LOST_FRAMES["dominant"], LOST_FRAMES["other"]))
 
 
 class Audit(Saved):
     """`recent` counts the classifier's latest labels, and `familiar` says that few of those frames were unknown."""
 
-    SAVED = ("tally", "frames_left", "suspends")
+    SAVED = ("tally", "nearness", "frames_left", "suspends", "watched")
 
     def __init__(self, classes: int) -> None:
         self.tally = np.zeros((2, classes), np.int64)
         """This audit's counts of adapted labels, then of frozen ones."""
+        self.nearness = np.zeros(2)
+        """Sums over the same frames, in the same order."""
         self.frames_left = 0
         self.suspends = False
+        self.watched = np.zeros(classes, bool)
+        """The classes behind a suspension. They stay protected in its review, even if their share has fallen."""
 
     def begin(self, recent: np.ndarray, familiar: bool) -> None:
         """Start an audit if a class is common, or to review a suspension, which holds until the verdict."""
-        if not self.frames_left and (self.suspends or protected(recent, familiar).any()):
-            self.tally, self.frames_left = np.zeros_like(self.tally), MOST_FRAMES
+        common = COMMON + CHANCE / np.sqrt(recent.sum() + 1)
+        uneven = lead(recent).max() > (min(common, DOMINANT) if familiar else DOMINANT)
+        if not self.frames_left and (self.suspends or uneven):
+            self.tally, self.nearness, self.frames_left = np.zeros_like(self.tally), np.zeros(2), MOST_FRAMES
 
-    def count(self, adapted: int, frozen: int) -> None:
-        self.tally[(0, 1), (adapted, frozen)] += 1
+    def count(self, labels: tuple[int, int], nearness: tuple[float, float]) -> None:
+        """Take in one frame. Each pair is the adapted model's, then the frozen model's."""
+        self.tally[(0, 1), labels] += 1
+        self.nearness += nearness
 
     def end_block(self, recent: np.ndarray, familiar: bool) -> None:
         """Give the verdict when it is due. A suspension ends once the camera sees another mix of classes."""
         pairs = self.tally[0].sum()
         if self.frames_left:
             self.frames_left = 0 if pairs >= PAIRS else self.frames_left - BLOCK
-            harm = is_harm(self.tally[0], self.tally[1], familiar)
-            if not self.frames_left or (harm and pairs >= EARLY_PAIRS):
-                self.suspends = harm
-        elif self.suspends:
-            self.suspends = bool(np.abs(self.tally / pairs - recent / recent.sum()).max(1).min() <= OTHER_MIX)
+            harmed = harmed_classes(self.tally[0], self.tally[1], familiar, self.watched)
+            harm = bool(harmed.any()) or self._strays(pairs)
+            if not self.frames_left:
+                self.suspends, self.watched = harm, harmed
+            elif harm and pairs >= EARLY_PAIRS:
+                self.suspends, self.watched = True, self.watched | harmed
+        elif self.suspends and np.abs(self.tally / pairs - recent / recent.sum()).max(1).min() > OTHER_MIX:
+            self.suspends, self.watched = False, np.zeros_like(self.watched)
+
+    def _strays(self, pairs: int) -> bool:
+        """Whether adapting takes frames away from prototypes that they were near. By labels, that can look a cure."""
+        adapted, frozen = self.nearness / max(pairs, 1)
+        return bool(frozen > AT_HOME and adapted < frozen - STRAYING)

@@ -11,13 +11,13 @@ from edge_adapt.stem import Stem
 ONLY = np.eye(5)
 
 
-def audited(pairs, familiar=False):
+def audited(pairs, familiar=False, nearness=(0, 0), check=None):
     """An audit of a camera that answers with class 0, after blocks of these (adapted, frozen) labels."""
-    check = audit.Audit(5)
+    check = check or audit.Audit(5)
     check.begin(ONLY[0], familiar)
     while check.frames_left:
-        for adapted, frozen in pairs:
-            check.count(adapted, frozen)
+        for labels in pairs:
+            check.count(labels, nearness)
         check.end_block(ONLY[0], familiar)
     return check
 
@@ -47,13 +47,28 @@ def audited(pairs, familiar=False):
         "still scene",
     ],
 )
-def test_adapting_is_suspended_only_when_a_class_that_may_be_the_common_one_loses(pairs, suspends):
-    assert audited(pairs).suspends == suspends
+@pytest.mark.parametrize("familiar", [True, False])
+def test_adapting_is_suspended_only_when_a_class_that_may_be_the_common_one_loses(pairs, suspends, familiar):
+    assert audited(pairs, familiar).suspends == suspends
+
+
+@pytest.mark.parametrize(("nearness", "suspends"), [((-4, -0.5), True), ((-0.6, -0.5), False), ((-4, -3), False)])
+def test_what_looks_like_a_cure_is_harm_if_it_takes_frames_from_prototypes_that_they_were_near(nearness, suspends):
+    assert audited([(0, 1)] * 16, nearness=nearness).suspends == suspends
+
+
+def test_a_suspension_holds_until_its_class_stops_losing():
+    faded = [(0, 0)] * 14 + [(0, 1)] * 2
+    assert not audited(faded).suspends
+    check = audited([(0, 0)] * 11 + [(0, 1)] * 5)
+    assert audited(faded, check=check).suspends
+    assert not audited([(0, 0)] * 14 + [(1, 1)] * 2, check=check).suspends
+    assert not audited(faded, check=check).suspends
 
 
 def test_a_class_that_leads_a_shuffled_stream_by_chance_has_no_rivals():
     adapted, frozen = np.array([[8, 14, 17, 13, 38, 3, 3], [3, 21, 22, 12, 26, 1, 11]])
-    assert not audit.is_harm(adapted, frozen, familiar=False)
+    assert not audit.harmed_classes(adapted, frozen, familiar=True, watched=np.zeros(7, bool)).any()
 
 
 def test_plain_harm_suspends_before_the_audit_is_over():
@@ -61,7 +76,7 @@ def test_plain_harm_suspends_before_the_audit_is_over():
     check.begin(ONLY[0], familiar=False)
     for lost in (2, 2, 0, 0, 0, -4):
         for frame in range(16):
-            check.count(int(frame < lost), int(frame < -lost))
+            check.count((int(frame < lost), int(frame < -lost)), (0, 0))
         check.end_block(ONLY[0], familiar=False)
         verdicts.append(check.suspends)
     assert verdicts == [False, True, True, True, True, False]
@@ -85,15 +100,16 @@ def test_a_suspension_for_a_rival_holds_while_the_frozen_models_mix_does():
 @pytest.mark.parametrize("familiar", [True, False])
 def test_a_common_class_short_of_dominant_is_protected_where_labels_can_be_believed(familiar):
     check = audit.Audit(5)
-    check.begin(np.array([6, 3, 3, 2, 2]), familiar)
+    check.begin(4 * np.array([6, 3, 3, 2, 2]), familiar)
     assert bool(check.frames_left) == familiar
     pairs = [(0, 0)] * 6 + [(1, 0)] * 2 + [(label, label) for label in (1, 2, 3, 4)] * 2
     assert audited(pairs, familiar).suspends == familiar
 
 
-def test_an_even_mix_pays_for_no_audit():
+@pytest.mark.parametrize("recent", [[20, 16, 12, 12, 4], [6, 3, 3, 2, 2]], ids=["even", "uneven by chance"])
+def test_a_shuffled_stream_pays_for_no_audit(recent):
     check = audit.Audit(5)
-    check.begin(np.array([5, 4, 3, 3, 1]), familiar=True)
+    check.begin(np.array(recent), familiar=True)
     assert not check.frames_left
 
 
