@@ -31,13 +31,18 @@ OTHER_MIX = 0.25
 """A verdict lapses when some class's share has moved this far from the audit's."""
 
 
-def harmed_classes(adapted: np.ndarray, frozen: np.ndarray, familiar: bool, watched: np.ndarray) -> np.ndarray:
-    """Going by each model's counts of labels, the classes that lose by adapting and may be what the camera sees."""
-    leads = lead(adapted)
+def harmed_classes(tally: np.ndarray, watched: np.ndarray, familiar: bool, at_home: bool) -> np.ndarray:
+    """Going by each model's counts of labels, the classes that lose by adapting and may be what the camera sees.
+
+    `at_home` says that the frozen model had the frames near the prototypes.
+    """
+    adapted, frozen = tally
+    leads, frozen_leads = lead(adapted), lead(frozen)
     dominant = leads > DOMINANT
     # A cure empties the label onto which a fault had collapsed the frozen model, and puts another in the lead.
-    cured = (leads <= 0) & (adapted.argmax() != frozen.argmax())
-    rival = dominant.any() & (lead(frozen) > RIVAL)
+    collapsed = (frozen_leads > DOMINANT) | (not at_home)
+    cured = collapsed & (leads <= 0) & (adapted.argmax() != frozen.argmax())
+    rival = dominant.any() & (frozen_leads > RIVAL)
     protected = dominant | (familiar & (leads > COMMON)) | ((rival | watched) & ~cured)
     return protected & (frozen - adapted >= np.where(dominant, LOST_FRAMES["dominant"], LOST_FRAMES["other"]))
 
@@ -74,16 +79,14 @@ class Audit(Saved):
         pairs = self.tally[0].sum()
         if self.frames_left:
             self.frames_left = 0 if pairs >= PAIRS else self.frames_left - BLOCK
-            harmed = harmed_classes(self.tally[0], self.tally[1], familiar, self.watched)
-            harm = bool(harmed.any()) or self._strays(pairs)
+            adapted, frozen = self.nearness / max(pairs, 1)
+            at_home = frozen > AT_HOME
+            harmed = harmed_classes(self.tally, self.watched, familiar, at_home)
+            # Bad statistics can pass for a cure by their labels, but they take frames away from the prototypes.
+            harm = bool(harmed.any() or (at_home and adapted < frozen - STRAYING))
             if not self.frames_left:
                 self.suspends, self.watched = harm, harmed
             elif harm and pairs >= EARLY_PAIRS:
                 self.suspends, self.watched = True, self.watched | harmed
         elif self.suspends and np.abs(self.tally / pairs - recent / recent.sum()).max(1).min() > OTHER_MIX:
             self.suspends, self.watched = False, np.zeros_like(self.watched)
-
-    def _strays(self, pairs: int) -> bool:
-        """Whether adapting takes frames away from prototypes that they were near. By labels, that can look a cure."""
-        adapted, frozen = self.nearness / max(pairs, 1)
-        return bool(frozen > AT_HOME and adapted < frozen - STRAYING)

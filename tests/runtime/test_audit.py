@@ -67,8 +67,14 @@ def test_a_suspension_holds_until_its_class_stops_losing():
 
 
 def test_a_class_that_leads_a_shuffled_stream_by_chance_has_no_rivals():
-    adapted, frozen = np.array([[8, 14, 17, 13, 38, 3, 3], [3, 21, 22, 12, 26, 1, 11]])
-    assert not audit.harmed_classes(adapted, frozen, familiar=True, watched=np.zeros(7, bool)).any()
+    tally = np.array([[8, 14, 17, 13, 38, 3, 3], [3, 21, 22, 12, 26, 1, 11]])
+    assert not audit.harmed_classes(tally, np.zeros(7, bool), familiar=True, at_home=True).any()
+
+
+@pytest.mark.parametrize(("at_home", "harmed"), [(True, [6]), (False, [])])
+def test_a_change_of_leader_excuses_no_lesser_rival_of_a_model_that_is_at_home(at_home, harmed):
+    tally = np.array([[2, 1, 47, 9, 4, 0, 5, 0, 27, 1], [3, 1, 23, 10, 12, 0, 17, 0, 29, 1]])
+    assert np.flatnonzero(audit.harmed_classes(tally, np.zeros(10, bool), True, at_home)).tolist() == harmed
 
 
 def test_plain_harm_suspends_before_the_audit_is_over():
