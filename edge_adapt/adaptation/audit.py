@@ -20,8 +20,9 @@ RIVAL = 0.06
 """The frozen `lead` past which another class could be the true one, with the dominant label its usual mistake."""
 LOST_FRAMES = {"dominant": 2, "other": 3}
 AT_HOME = -1.5
+"""The mean nearness to the prototypes, in deviations from that of source images, above which labels are believed."""
 STRAYING = 0.7
-"""Like `AT_HOME`, a mean nearness to the prototypes: deviations from that of source images."""
+"""Adapting may lower that nearness by this much."""
 PAIRS = 96
 EARLY_PAIRS = 32
 """From this many on, harm suspends at once. Only a whole audit can clear it."""
